@@ -1,0 +1,100 @@
+"""Run the benchmarks, each size of each in a process of its own, and print a Markdown table."""
+
+import argparse
+import importlib
+import json
+import os
+import pkgutil
+import resource
+import subprocess
+import sys
+from typing import Any
+
+import benchmarks
+from benchmarks.harness import CASES, Case, measure
+
+HEADER = (
+    "| Work | Size | functx | Peak (÷ result) | Against | Its time | Its peak | 1 thread "
+    "| {} threads | Target |\n|---|--:|--:|--:|---|--:|--:|--:|--:|---|"
+)
+
+
+def rows(case: Case, scale: int, figures: dict[str, Any]) -> list[str]:
+    """One table row for each baseline."""
+    one, *rest = figures["seconds"].values()
+    peaks = figures["peaks"]
+    title = (case.title if scale == 1 else "") + (f" ({note})" if (note := figures["note"]) else "")
+    share = f" ({peaks['functx'] / size:,.2f})" if (size := figures["result_bytes"]) > 2**20 else ""
+    own = [title, f"{scale}×", duration(one["functx"]), megabytes(peaks["functx"]) + share]
+    baselines = [label for label in one if label != "functx"]
+    table = []
+    for label in baselines:
+        ratios = [f"{times[label] / times['functx']:,.2f}×" for times in (one, *rest)]
+        verdict = ""
+        if case.target and scale == 1 and label == (case.against or min(baselines, key=one.get)):
+            met = one[label] / one["functx"] >= case.target
+            verdict = f"{case.target:g}×, {'met' if met else '**missed**'}"
+        theirs = [label, duration(one[label]), megabytes(peaks[label]), *[*ratios, ""][:2], verdict]
+        table.append([*own, *theirs])
+        own = [""] * 4
+    return ["| " + " | ".join(row) + " |" for row in table or [own + [""] * 6]]
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+
+
+def megabytes(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB"
+
+
+def limit_memory() -> None:
+    """Make a baseline that outgrows the machine raise, rather than swap or be killed."""
+    if sys.platform == "linux":
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+        if soft == resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_AS, (int(0.8 * total), hard))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help="run the cases whose names contain one of these")
+    parser.add_argument("--quick", action="store_true", help="base size and one thread only")
+    parser.add_argument("--scale", type=int, help="run only this multiple of the base size")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    for module in pkgutil.iter_modules(benchmarks.__path__):
+        if module.name.startswith("bench_"):
+            importlib.import_module(f"benchmarks.{module.name}")
+    cores = os.cpu_count() or 1
+
+    if options.child:
+        limit_memory()
+        threads = [1] if options.quick else [1, cores]
+        print(json.dumps(measure(CASES[options.names[0]], options.scale, threads)))
+        return 0
+
+    chosen = [name for name in CASES if any(part in name for part in options.names or [""])]
+    if not chosen:
+        parser.error(f"no case matches {options.names}; there are: {', '.join(CASES)}")
+    print(HEADER.format(cores), flush=True)
+    failures = 0
+    for name in chosen:
+        scales = [options.scale] if options.scale else [1] if options.quick else CASES[name].scales
+        for scale in scales:
+            command = [sys.executable, "-m", "benchmarks", name, "--child", f"--scale={scale}"]
+            child = subprocess.run(
+                command + ["--quick"] * options.quick, capture_output=True, text=True
+            )
+            if child.returncode:
+                failures += 1
+                print(f"{name} failed at {scale}×:\n{child.stderr}", file=sys.stderr)
+            else:
+                figures = json.loads(child.stdout.splitlines()[-1])
+                print(*rows(CASES[name], scale, figures), sep="\n", flush=True)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

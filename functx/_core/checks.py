@@ -1,0 +1,119 @@
+"""Checks and conversions of arguments whose faults show without reading a tensor's values."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+# A tensor, a NumPy array, a number or a nested list. NumPy is optional, so it cannot be named.
+TensorLike: TypeAlias = Any
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def describe(value: object) -> str:
+    """Say what was received, briefly enough for an error message."""
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    text = repr(value)
+    return f"{type(value).__name__} {text if len(text) <= 60 else text[:57] + '...'}"
+
+
+def as_tensor(value: TensorLike, name: str, device: torch.device | None = None) -> Tensor:
+    """A tensor of `value`, on `device` if one is given. A tensor keeps its derivatives."""
+    if isinstance(value, Tensor):
+        return value if device is None else value.to(device)
+    if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+        items = [as_tensor(item, name, device) for item in value]
+        if any(item.shape != items[0].shape for item in items):
+            shapes = [tuple(item.shape) for item in items]
+            raise ValueError(f"{name} holds tensors of shapes {shapes}; give them one shape")
+        return torch.stack(items)
+    if hasattr(value, "__array__") and not torch.compiler.is_compiling():
+        # torch refuses reversed or byte-swapped arrays, and warns about read-only ones.
+        array = value.__array__()
+        value = array.astype(array.dtype.newbyteorder("="), order="C")
+    try:
+        return torch.as_tensor(value, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"{name} must be a tensor, a NumPy array or a rectangular list of numbers, "
+            f"got {describe(value)}"
+        ) from error
+
+
+def as_indices(value: TensorLike, name: str, device: torch.device | None = None) -> Tensor:
+    """An int64 tensor of `value`, which must hold integers."""
+    indices = as_tensor(value, name, device)
+    untyped = not hasattr(value, "dtype") and indices.numel() == 0  # `[]` converts to float
+    if not (untyped or is_integer(indices.dtype)):
+        raise TypeError(
+            f"{name} must hold integers, got {describe(indices)}; convert it with .long()"
+        )
+    return indices.long()
+
+
+def is_integer(dtype: torch.dtype) -> bool:
+    """Whether `dtype` is an integer type other than bool."""
+    return not (is_inexact(dtype) or dtype == torch.bool)
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    """Whether tensors of `dtype` can carry derivatives."""
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which to sum values of `dtype`."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def as_int(value: Any, name: str, minimum: int | None = None) -> int:
+    """`value` as an int of at least `minimum`. NumPy integers and 0-d integer tensors will do."""
+    if isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, got {describe(value)}")
+    if not isinstance(value, int | torch.SymInt):
+        try:
+            value = operator.index(value)
+        except (TypeError, RuntimeError):
+            raise TypeError(f"{name} must be an int, got {describe(value)}") from None
+    if minimum is not None and value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return value
+
+
+def resolve_dim(dim: Any, ndim: int, name: str = "dim", of: str = "the input") -> int:
+    """`dim` as a position in `range(ndim)`."""
+    dim = as_int(dim, name)
+    if not -ndim <= dim < ndim:
+        fix = f"use a dim from {-ndim} to {ndim - 1}" if ndim else "add one with .unsqueeze(0)"
+        raise IndexError(f"{name}={dim} is out of range for {of}, which has {ndim} dims; {fix}")
+    return dim % ndim
+
+
+def check_dtype(dtype: object, name: str = "dtype") -> None:
+    """Refuse anything but None or a torch dtype."""
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{name} must be a dtype such as torch.float64, got {describe(dtype)}")
+
+
+def check_callable(f: object, transform: str) -> None:
+    """Refuse a first argument that is not a function."""
+    if not callable(f):
+        raise TypeError(
+            f"{transform} takes a function, got {describe(f)}; write {transform}(f, ...)(x)"
+        )
+
+
+def named_after(f: Callable[..., Any], wrapper: _F) -> _F:
+    """Give `wrapper` the name and docstring of `f`.
+
+    `functools.wraps` would also copy the attributes of a module, and the compiler cannot trace it.
+    """
+    if not torch.compiler.is_compiling():
+        wrapper.__name__ = getattr(f, "__name__", type(f).__name__)
+        wrapper.__qualname__ = getattr(f, "__qualname__", wrapper.__name__)
+        wrapper.__doc__ = f.__doc__
+    return wrapper

@@ -1,0 +1,74 @@
+"""Checks of a tensor's values that also raise under `vmap`, tracing and the compiler."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functx._core.private import is_traced, outside_transforms, whole_batch
+
+_ERRORS = {"ValueError": ValueError, "IndexError": IndexError}
+
+
+def checked(
+    x: Tensor,
+    bad: Tensor,
+    culprits: Tensor,
+    message: str,
+    numbers: Sequence[int] = (),
+    error: str = "ValueError",
+) -> Tensor:
+    """Return `x`, or raise if any entry of `bad` is true.
+
+    Go on with the returned tensor: the compiler drops a check whose result is unused.
+
+    Args:
+        x: What to return.
+        bad: Where the input is at fault.
+        culprits: Values shaped like `bad`. The first bad one fills `{value}` in the message.
+        message: A format string.
+        numbers: Sizes for `{0}`, `{1}`, ... in the message. They stay symbolic when compiled.
+        error: "ValueError" or "IndexError".
+    """
+    if is_traced():
+        passed = torch.ops.functx.check(bad, culprits.detach(), message, list(numbers), error)
+        return torch.where(passed, x, torch.zeros_like(x))
+    if not bad.is_meta:
+        everywhere = whole_batch(bad)
+        with outside_transforms():
+            failed = bool(everywhere.any())
+        if failed:
+            torch.ops.functx.check(bad, culprits.detach(), message, list(numbers), error)
+    return x
+
+
+def _check(bad: Tensor, culprits: Tensor, message: str, numbers: list[int], error: str) -> Tensor:
+    if bad.any():
+        bad, culprits = torch.broadcast_tensors(bad, culprits)
+        raise _ERRORS[error](message.format(*numbers, value=culprits[bad][0].item()))
+    return bad.new_ones(())
+
+
+def _check_without_values(bad: Tensor, *_: Any) -> Tensor:
+    return bad.new_empty(())
+
+
+def _check_batch(
+    _: Any, in_dims: tuple[int | None, ...], bad: Tensor, culprits: Tensor, *rest: Any
+) -> tuple[Tensor, None]:
+    bad, culprits = (
+        x.unsqueeze(0) if dim is None else x.movedim(dim, 0)
+        for x, dim in zip((bad, culprits), in_dims[:2], strict=True)
+    )
+    return torch.ops.functx.check(bad, culprits, *rest), None
+
+
+# Not `torch.library.custom_op`, whose first call spends a second importing the compiler.
+_LIBRARY = torch.library.Library("functx", "FRAGMENT")
+_LIBRARY.define(
+    "check(Tensor bad, Tensor culprits, str message, SymInt[] numbers, str error) -> Tensor"
+)
+_LIBRARY.impl("check", _check, "CompositeExplicitAutograd")
+_LIBRARY.impl("check", _check_without_values, "Meta")
+torch.library.register_vmap("functx::check", _check_batch, lib=_LIBRARY)

@@ -1,0 +1,1 @@
+"""Chosen rows and columns of a Jacobian."""

@@ -1,0 +1,184 @@
+"""Which entries of one tensor a mask selects.
+
+Every form of mask becomes the same thing: an int64 tensor of positions in the flattened tensor,
+shaped like `x[..., *mask]`. That is arithmetic on the mask alone, so it works when `vmap` batches
+the mask, and costs as much as what is selected.
+"""
+
+import math
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from functx._core.checks import as_indices, as_int, as_tensor, describe, is_inexact
+from functx._core.guards import checked
+from functx._core.private import is_batched, outside_transforms, whole_batch
+
+# One of the things between the commas of `x[..., a, b, c]`.
+Entry: TypeAlias = Any
+
+
+def positions_of(x: Tensor, entries: tuple[Entry, ...], name: str, of: str) -> Tensor:
+    """`arange(x.numel()).view(x.shape)[..., *entries]`. Errors call the two `name` and `of`."""
+    parsed = [parse(entry, name) for entry in entries]
+    covered = sum([_dims_covered(entry) for entry in parsed])
+    if covered > x.ndim:
+        fix = "a tuple has one entry per dim; use a list for several indices along the last dim"
+        raise IndexError(
+            f"{name} indexes {covered} dims, but {of} has shape {tuple(x.shape)}; "
+            + (fix if len(entries) > 1 else "give it no more dims than that, or pass None")
+        )
+
+    # A position is a sum of one term for each dim. Each slice's term gets a dim of the result,
+    # while those of all index arrays broadcast together, as in torch's indexing.
+    terms: list[Tensor] = []
+    arrays: list[tuple[int, Tensor]] = []  # with the number of slices before each
+    scalars: list[Tensor] = []
+    dim = 0
+    for entry in [*[slice(None)] * (x.ndim - covered), *parsed]:
+        end = dim + _dims_covered(entry)
+        stride = math.prod(list(x.shape[end:]))
+        if entry is None:
+            terms.append(torch.zeros(1, dtype=torch.int64, device=x.device))
+        elif isinstance(entry, slice):
+            start, stop, step = entry.indices(x.shape[dim])
+            count = max(0, -((start - stop) // step))
+            terms.append((torch.arange(count, device=x.device) * step + start) * stride)
+        elif _is_boolean(entry):
+            chosen = _true_positions(entry, tuple(x.shape[dim:end]), name, of)
+            arrays.append((len(terms), chosen.to(x.device) * stride))
+        else:
+            term = _wrapped_indices(entry, x.shape, dim, name, of).to(x.device) * stride
+            if term.ndim:
+                arrays.append((len(terms), term))
+            else:
+                scalars.append(term)
+        dim = end
+    if arrays:
+        adjacent = arrays[0][0] == arrays[-1][0]
+        terms.insert(arrays[0][0] if adjacent else 0, _joined([a for _, a in arrays], name))
+
+    positions = torch.zeros((), dtype=torch.int64, device=x.device)
+    for term in [*scalars, *terms]:
+        positions = positions.reshape((*positions.shape, *[1] * term.ndim)) + term
+    return positions
+
+
+def take(x: Tensor, positions: Tensor | None) -> Tensor:
+    """`x.take(positions)`, which has no batching rule. `None` takes all of `x`."""
+    if positions is None:
+        return x
+    return x.flatten().gather(0, positions.flatten()).reshape(positions.shape)
+
+
+def parse(entry: Entry, name: str) -> Tensor | slice | list[bool] | None:
+    """`entry` with its type checked. Booleans in a list stay there, for the compiler to count."""
+    if entry is None:
+        return None
+    if entry is ...:
+        raise IndexError(
+            f"{name} holds a ... after its first entry, but it always applies to the last dims; "
+            "write slice(None) for each dim to keep"
+        )
+    if isinstance(entry, slice):
+        bounds = [entry.start, entry.stop, entry.step]
+        bounds = [None if b is None else as_int(b, f"each bound of {name}") for b in bounds]
+        if bounds[2] == 0:
+            raise ValueError(f"{name} is {entry}, whose step is 0; use another step")
+        return slice(*bounds)
+    if isinstance(entry, range):
+        entry = list(entry)
+    if isinstance(entry, list) and entry and all(isinstance(item, bool) for item in entry):
+        return entry
+    values = as_tensor(entry, name)
+    if values.dtype == torch.bool:
+        return values
+    untyped = not hasattr(entry, "dtype") and values.numel() == 0  # `[]` converts to float
+    if values.dtype == torch.uint8 or (is_inexact(values.dtype) and not untyped):
+        raise TypeError(
+            f"{name} must hold booleans or indices, got {describe(values)}; "
+            "convert it with .bool() if it flags entries, or with .long() if it lists them"
+        )
+    return values.long() if untyped else as_indices(values, name)
+
+
+def _is_boolean(entry: Tensor | list[bool]) -> bool:
+    return isinstance(entry, list) or entry.dtype == torch.bool
+
+
+def _dims_covered(entry: Tensor | slice | list[bool] | None) -> int:
+    if entry is None:
+        return 0
+    return entry.ndim if isinstance(entry, Tensor) and _is_boolean(entry) else 1
+
+
+def _joined(arrays: list[Tensor], name: str) -> Tensor:
+    shapes = [tuple(array.shape) for array in arrays]
+    for dim in range(1, max([len(shape) for shape in shapes]) + 1):
+        sizes = [shape[-dim] for shape in shapes if len(shape) >= dim and shape[-dim] != 1]
+        if any(size != sizes[0] for size in sizes):
+            raise IndexError(
+                f"the entries of {name} select shapes {shapes}, which do not broadcast; they are "
+                "paired up as in x[rows, columns], so write rows[:, None] for every combination"
+            )
+    return sum(arrays[1:], arrays[0])
+
+
+def _wrapped_indices(indices: Any, shape: torch.Size, dim: int, name: str, of: str) -> Tensor:
+    """`indices` along `dim`, checked, with the negative ones counted from the end."""
+    size = shape[dim]
+    name, of = (text.replace("{", "{{").replace("}", "}}") for text in (name, of))
+    fits_as_flags = indices.ndim > 0 and (
+        (size > 2 and indices.shape[-1] == size)
+        or (indices.numel() > 2 and indices.shape == shape[: dim + 1][-indices.ndim :])
+    )
+    if fits_as_flags and indices.numel() > 0:
+        flags = ((indices == 0) | (indices == 1)).all()
+        message = (
+            f"{name} holds only 0 and 1 and is as long as the dim of {of} that it indexes, so it "
+            "is ambiguous; use .bool() if it flags entries, or subtract {0} if it lists indices"
+        )
+        indices = checked(indices, flags, flags, message, [size])
+    message = (
+        f"{name} holds the index {{value}}, but dim {dim} of {of} has size {{0}}; "
+        "use indices from -{0} up to but not including {0}"
+    )
+    outside = (indices < -size) | (indices >= size)
+    indices = checked(indices, outside, indices, message, [size], "IndexError")
+    return torch.where(indices < 0, indices + size, indices)
+
+
+def _true_positions(flags: Any, shape: tuple[int, ...], name: str, of: str) -> Tensor:
+    """Where the flattened `flags` are true."""
+    received = (len(flags),) if isinstance(flags, list) else tuple(flags.shape)
+    if received != shape:
+        raise IndexError(
+            f"{name} holds booleans of shape {received} for dims of {of} of shape {shape}; "
+            "give one boolean for each entry, or pass indices"
+        )
+    if isinstance(flags, list):
+        return torch.tensor([at for at, flag in enumerate(flags) if flag], dtype=torch.int64)
+    # How many there are is a shape, which the compiler must not guess.
+    find = torch.compiler.disable(_nonzero) if torch.compiler.is_compiling() else _nonzero
+    return find(flags.flatten(), name)
+
+
+def _nonzero(flags: Tensor, name: str) -> Tensor:
+    if not is_batched(flags):
+        return flags.nonzero()[:, 0]
+    everywhere = whole_batch(flags)
+    with outside_transforms():
+        counts = everywhere.sum(-1).unique().tolist() or [0]
+    if len(counts) > 1:
+        raise ValueError(
+            f"under vmap, a boolean {name} must select equally many entries in every example, got "
+            f"from {counts[0]} to {counts[-1]}; pass indices padded to one length, or group the "
+            "examples by count"
+        )
+    return torch.searchsorted(flags.cumsum(0), _ranks(flags, counts[0]))
+
+
+def _ranks(flags: Tensor, count: int) -> Tensor:
+    """1 to `count`, batched like `flags`: `searchsorted` warns if it has to expand them."""
+    return flags.new_ones(count).cumsum(0)

@@ -4,7 +4,7 @@
 `vmap` or not. `choose` is its first half, for callers that want the positions and not the values.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -38,10 +38,16 @@ class Chosen(NamedTuple):
     choices: list[Choice]
     skeleton: Skeleton
 
-    def tree(self, values: Sequence[Any]) -> Tree:
-        """The tree of the kept leaves, with one of `values` in place of each."""
-        by_place: Any = {c.at: value for c, value in zip(self.choices, values, strict=True)}
-        return pytree.unflatten(self.skeleton, by_place)
+    @property
+    def tree(self) -> Callable[[Sequence[Any]], Tree]:
+        """Builds the tree of the kept leaves from one value for each. It holds no tensor."""
+        places, skeleton = [choice.at for choice in self.choices], self.skeleton
+
+        def build(values: Sequence[Any]) -> Tree:
+            by_place: Any = dict(zip(places, values, strict=True))
+            return pytree.unflatten(skeleton, by_place)
+
+        return build
 
 
 def select(outputs: Tree, mask: Mask) -> Tree:

@@ -1,0 +1,76 @@
+"""Masked Jacobians."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import jacfwd, jacrev, vmap
+
+from benchmarks.harness import Work, case
+from functx._masked import masked_jacfwd, masked_jacrev
+
+PLAIN = "`vmap(jacrev(...[..., mask]))`"
+
+
+def decoder() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(200, 40), nn.ReLU(), nn.Linear(40, 40), nn.ReLU(), nn.Linear(40, 3004)
+    )
+
+
+@case("Job 5: 170 of a decoder's 3,004 rows, 300 samples", target=20, against=PLAIN)
+def masked_rows(scale: int) -> Work:
+    f, z = decoder(), torch.randn(300 * scale, 200)
+    mask = torch.randperm(3004) < 170
+    plain = vmap(jacrev(lambda z: f(z)[..., mask]))
+    baselines = {PLAIN: lambda: plain(z)} if scale == 1 else {}
+    return Work(lambda: vmap(masked_jacrev(f, mask))(z), baselines)
+
+
+@case("The same decoder, 170 rows of its own for each of 100 samples")
+def masked_own_rows(scale: int) -> Work:
+    f, z = decoder(), torch.randn(100 * scale, 200)
+    rows = torch.randint(3004, (len(z), 170))
+    ours = vmap(lambda z, rows: masked_jacrev(f, rows)(z))
+    plain = vmap(jacrev(lambda z, rows: f(z)[..., rows]))
+    return Work(lambda: ours(z, rows), {PLAIN: lambda: plain(z, rows)} if scale == 1 else {})
+
+
+@case("The same decoder, 10 of its 200 columns, 100 samples")
+def masked_columns(scale: int) -> Work:
+    f, z = decoder(), torch.randn(100 * scale, 200)
+    columns = torch.randperm(200)[:10]
+    baselines = {"`vmap(jacfwd(f))`, then indexed": lambda: vmap(jacfwd(f))(z)[..., columns]}
+    return Work(
+        lambda: vmap(masked_jacfwd(f, input_mask=columns))(z), baselines if scale == 1 else {}
+    )
+
+
+@case(
+    "distilgpt2: 4 prompts of 8 tokens, 8 logits of its own for each",
+    target=0.75,
+    against="the head pruned by hand",
+)
+def masked_logits(scale: int) -> Work:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(
+        "distilbert/distilgpt2", attn_implementation="eager"
+    )
+    model.eval().requires_grad_(False)
+    vocabulary = model.config.vocab_size
+    embedded = model.get_input_embeddings()(torch.randint(vocabulary, (4 * scale, 8)))
+    tokens = torch.randint(vocabulary, (4 * scale, 8))
+
+    def logits(x):
+        return model(inputs_embeds=x[None], use_cache=False).logits[0, -1]
+
+    def by_hand(x, tokens):
+        hidden = model.transformer(inputs_embeds=x[None], use_cache=False).last_hidden_state
+        return F.linear(hidden[0, -1], model.lm_head.weight[tokens])
+
+    ours = vmap(lambda x, tokens: masked_jacrev(logits, tokens)(x))
+    baselines = {"the head pruned by hand": lambda: vmap(jacrev(by_hand))(embedded, tokens)}
+    if scale == 1:
+        plain = vmap(jacrev(lambda x, tokens: logits(x)[..., tokens]))
+        baselines[PLAIN] = lambda: plain(embedded, tokens)
+    return Work(lambda: ours(embedded, tokens), baselines)

@@ -1,0 +1,34 @@
+"""torch's private API, as the masked Jacobians need it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch._C import _functorch
+from torch._functorch import eager_transforms
+
+
+def version_of(x: Tensor) -> int:
+    """A count of the in-place writes to `x` and its views, which nothing public reveals."""
+    return 0 if x.is_inference() else x._version
+
+
+def is_recorded(x: Tensor) -> bool:
+    """Whether any reverse pass tracks `x`. `requires_grad` speaks for one wrapper only."""
+    while not x.requires_grad and _functorch.is_functorch_wrapped_tensor(x):
+        x = _functorch.get_unwrapped(x)
+    return x.requires_grad
+
+
+def vjp_of_first(f: Callable[..., Any], *args: Any) -> Any:
+    """`vjp` with `has_aux`, for the first argument alone.
+
+    The public `vjp` differentiates every argument, and forbids `f` to write to a tensor that it
+    closes over. `jacrev` lets `f` write to its other arguments, such as a module's buffers.
+    """
+    return eager_transforms._vjp_with_argnums(f, *args, argnums=0, has_aux=True)
+
+
+def jvp_of_first(f: Callable[..., Any], args: tuple[Any, ...], tangent: Any) -> Any:
+    """`jvp` with `has_aux`, for the first argument alone, for the reason of `vjp_of_first`."""
+    return eager_transforms._jvp_with_argnums(f, args, (tangent,), argnums=(0,), has_aux=True)

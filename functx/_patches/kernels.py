@@ -1,0 +1,157 @@
+"""Cutting a padded tensor into patches, and the adjoint: adding patches up where they overlap.
+
+`Tensor.unfold` is a free view, but its backward is slow and has no batching rule, and copying a
+view of short runs is slow too. So the adjoint scatters through one flat index that all leading dims
+share. Plain autograd pairs it with the view; short runs and transforms gather through that index.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from functx._core.checks import accumulation_dtype
+from functx._core.private import is_traced
+from functx._core.private_bins import may_be_differentiated, only_autograd
+from functx._patches.geometry import Axis
+
+_LONG_RUN = 4  # Reading a view of shorter runs of adjacent elements costs more than a copy does.
+
+
+def pad(x: Tensor, axes: Sequence[Axis], mode: str) -> Tensor:
+    """`F.pad`, along any dims and for any dtype."""
+    axes = [axis for axis in axes if axis.padded != axis.extent]
+    if mode != "constant":
+        for axis in axes:
+            x = x[(slice(None),) * axis.dim + (axis.sources(mode, x.device),)]
+        return x
+    margins = [0] * (2 * x.ndim)
+    for axis in axes:
+        at = 2 * (x.ndim - 1 - axis.dim)
+        margins[at], margins[at + 1] = axis.before, axis.after
+    return F.pad(x, margins) if axes else x
+
+
+def extract(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """The patches of the padded `x`: their positions stay in place, their contents go last."""
+    if not (axes and may_be_differentiated(x)):
+        return _view(x, axes)
+    inner = _in_order(axes)[-1]
+    if inner.size * math.prod(x.shape[inner.dim + 1 :]) >= _LONG_RUN and only_autograd():
+        return _View.apply(x, axes)
+    return _gather(x, axes)
+
+
+def overlap_add(patches: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """The adjoint of `extract`. Half-precision patches give a float32 sum."""
+    patches = patches.to(accumulation_dtype(patches.dtype))
+    if not axes:
+        return patches
+    ordered = _in_order(axes)
+    dims, others = [axis.dim for axis in ordered], patches.ndim - 2 * len(axes)
+    trailing = list(range(others, others + len(axes)))
+    patches = patches.movedim(dims, trailing)  # [*lead, *positions, *contents]
+    lead, extents = patches.shape[:others], [axis.padded for axis in ordered]
+    if _pays_to_cut_bands(lead, ordered):
+        first, rest = ordered[0], extents[1:]
+        bands = _scatter(patches, [*lead, first.patches], [first.size, *rest], _band(axes))
+        bands = bands.reshape(*lead, first.patches * first.size, *rest)
+        x = bands.new_zeros(*lead, *extents).index_add(others, _rows(first, bands), bands)
+    else:
+        x = _scatter(patches, lead, extents, axes)
+    return x.movedim(trailing, dims)
+
+
+def _view(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    for axis in axes:
+        x = axis.windows(x, axis.dim)
+    return x
+
+
+class _View(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axes: Sequence[Axis]) -> Tensor:
+        ctx.axes = axes
+        return _view(x, axes)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        return overlap_add(cotangent, ctx.axes).to(cotangent.dtype), None
+
+
+def _gather(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    ordered = _in_order(axes)
+    dims, others = [axis.dim for axis in ordered], x.ndim - len(axes)
+    trailing = list(range(others, x.ndim))
+    source = x.to(accumulation_dtype(x.dtype)).movedim(dims, trailing)  # [*lead, *extents]
+    lead = source.shape[:others]
+    if _pays_to_cut_bands(lead, ordered):
+        first = ordered[0]
+        source = source.index_select(others, _rows(first, x))
+        source = source.unflatten(others, (first.patches, first.size)).flatten(others + 1)
+        index = _index(_band(axes), x)
+    else:
+        source, index = source.flatten(others), _index(axes, x)
+    patches = source.gather(-1, index.flatten().expand(*source.shape[:-1], -1))
+    shape = [*lead, *[axis.patches for axis in ordered], *[axis.size for axis in axes]]
+    return patches.view(shape).movedim(trailing, dims).to(x.dtype)
+
+
+def _scatter(
+    patches: Tensor, lead: Sequence[int], extents: Sequence[int], axes: Sequence[Axis]
+) -> Tensor:
+    index = _index(axes, patches).view(patches.shape[len(lead) :])
+    if not is_traced():  # Read the patches in the order in which they lie, rather than copy them.
+        order = sorted(range(index.ndim), key=lambda d: -patches.stride(len(lead) + d))
+        patches = patches.permute(*range(len(lead)), *[len(lead) + d for d in order])
+        index = index.permute(order)
+    flat = patches.reshape(*lead, index.numel())
+    zeros = flat.new_zeros(()).expand(*lead, math.prod(extents))
+    return zeros.scatter_add(-1, index.flatten().expand(flat.shape), flat).view(*lead, *extents)
+
+
+def _index(axes: Sequence[Axis], like: Tensor) -> Tensor:
+    """`[*positions, *contents]`: where each element lies in the flattened, padded `axes`."""
+    ordered = _in_order(axes)
+    extents = [axis.padded for axis in ordered]
+    index = torch.arange(math.prod(extents), device=like.device).view(extents)
+    for axis in axes:
+        index = axis.windows(index, _rank(axis, axes))
+    return index
+
+
+def _in_order(axes: Sequence[Axis]) -> list[Axis]:
+    """`axes` by their dims. The compiler cannot trace `sorted` on symbolic ints."""
+    return [axis for rank in range(len(axes)) for axis in axes if _rank(axis, axes) == rank]
+
+
+def _rank(axis: Axis, axes: Sequence[Axis]) -> int:
+    return len([other for other in axes if other.dim < axis.dim])
+
+
+def _pays_to_cut_bands(lead: Sequence[int], ordered: Sequence[Axis]) -> bool:
+    """Whether so few leading entries share the index that building it costs more than the bands.
+
+    A band holds the rows that one position along the first axis covers. Copying those rows is
+    cheap, and the index of one band then serves all the others.
+    """
+    if is_traced():  # The compiler stores no index, and miscompiles a batched `index_add`.
+        return False
+    rest = ordered[1:]
+    band = math.prod([axis.padded for axis in rest])
+    patches = math.prod([axis.patches * axis.size for axis in rest])
+    return len(rest) > 0 and math.prod(lead) * band < 4 * patches
+
+
+def _rows(first: Axis, like: Tensor) -> Tensor:
+    """The rows of all bands, one band after another."""
+    return _index([first], like).flatten()
+
+
+def _band(axes: Sequence[Axis]) -> list[Axis]:
+    """`axes` within one band, where the first holds a single patch."""
+    first = _in_order(axes)[0].dim
+    return [Axis(a.dim, a.size, a.size, 1, 1, 0, 0) if a.dim == first else a for a in axes]

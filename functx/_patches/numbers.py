@@ -1,0 +1,27 @@
+"""Real factors, such as scales and windows, at the precision of the tensor that they multiply."""
+
+import torch
+from torch import Tensor
+
+from functx._core.checks import TensorLike, as_tensor, describe
+
+
+def factor_dtype(x: Tensor) -> torch.dtype:
+    """The real type in which to scale `x`."""
+    return torch.float64 if x.dtype in (torch.float64, torch.complex128) else torch.float32
+
+
+def as_real(value: TensorLike, name: str, like: Tensor) -> Tensor:
+    """`value` as a factor for `like`."""
+    tensor = as_tensor(value, name, like.device)
+    if tensor.is_complex():
+        raise TypeError(f"{name} must be real, got {describe(tensor)}; pass its .real or .abs()")
+    if _is_python_numbers(value):  # which `as_tensor` has rounded to float32
+        return torch.tensor(value, dtype=factor_dtype(like), device=like.device)
+    return tensor.to(factor_dtype(like))
+
+
+def _is_python_numbers(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(_is_python_numbers(item) for item in value)
+    return isinstance(value, int | float)

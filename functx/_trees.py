@@ -154,7 +154,7 @@ def ravel_pytree(
     """
     batch_dims = as_int(batch_dims, "batch_dims", minimum=0)
     check_dtype(dtype)
-    leaves, skeleton = _tensor_leaves(tree, "tree")
+    leaves, skeleton = _tensor_leaves(tree, "tree", dtype)
     if like is not None:
         if batch_dims:
             raise ValueError(
@@ -233,21 +233,30 @@ def params_of(module: nn.Module, /) -> dict[str, Tensor]:
     return params
 
 
-def _tensor_leaves(tree: Tree, name: str) -> tuple[list[Tensor], Skeleton]:
+def _tensor_leaves(
+    tree: Tree, name: str, dtype: torch.dtype | None = None
+) -> tuple[list[Tensor], Skeleton]:
     leaves, skeleton = pytree.flatten(tree)
-    others = [at for at, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)]
-    if others:
-        device = next(iter([leaf.device for leaf in leaves if isinstance(leaf, Tensor)]), None)
-        for at in others:
-            try:
-                leaves[at] = as_tensor(leaves[at], name, device)
-            except TypeError:
-                fix = "use params_of(module)" if isinstance(leaves[at], nn.Module) else "remove it"
-                raise TypeError(
-                    f"{pytree.leaf_name(name, skeleton, at)} must be a tensor, an array or a "
-                    f"number, got {describe(leaves[at])}; {fix}"
-                ) from None
-    return leaves, skeleton
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if len(tensors) == len(leaves):
+        return leaves, skeleton
+    device = tensors[0].device if tensors else None
+    converted = []
+    for at, leaf in enumerate(leaves):
+        try:
+            converted.append(leaf if isinstance(leaf, Tensor) else as_tensor(leaf, name, device))
+        except TypeError:
+            fix = "use params_of(module)" if isinstance(leaf, nn.Module) else "remove it"
+            raise TypeError(
+                f"{pytree.leaf_name(name, skeleton, at)} must be a tensor, an array or a number, "
+                f"got {describe(leaf)}; {fix}"
+            ) from None
+    if (dtype or _promoted([x.dtype for x in converted])) in (torch.float64, torch.complex128):
+        for at, leaf in enumerate(leaves):  # Python's numbers must not pass through float32.
+            if isinstance(leaf, float | complex):
+                wide = torch.promote_types(converted[at].dtype, torch.float64)
+                converted[at] = torch.tensor(leaf, dtype=wide, device=device)
+    return converted, skeleton
 
 
 def _layout_of(like: Tree) -> Unravel:
@@ -315,7 +324,7 @@ def _widen(leaf: Tensor, dtype: torch.dtype, skeleton: Skeleton, position: int) 
     if leaf.dtype == dtype or leaf.dtype == torch.bool:
         return leaf.to(dtype)
     if is_inexact(leaf.dtype):
-        if not torch.can_cast(leaf.dtype, dtype):
+        if not (dtype.is_complex or (dtype.is_floating_point and leaf.is_floating_point())):
             raise TypeError(
                 f"{pytree.leaf_name('tree', skeleton, position)} is {leaf.dtype}, which "
                 f"dtype={dtype} cannot hold; pick a wider dtype"

@@ -4,14 +4,17 @@ Each name says why the public API does not do, and has a test in `tests/core/tes
 fails when torch changes it.
 """
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Literal, NamedTuple
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.utils._pytree
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 
 # What `torch.func` takes as a tree is defined by this module's registry, which is where libraries
 # such as transformers put their containers. It is also the flattener that the compiler traces.
@@ -52,6 +55,36 @@ def layers(x: Tensor) -> Iterator[tuple[Transform, Tensor]]:
 def is_batched(x: Tensor) -> bool:
     """Whether any running `vmap` batches `x`."""
     return any(transform.kind == "Vmap" for transform, _ in layers(x))
+
+
+class Derivatives(NamedTuple):
+    """Who is taking derivatives with respect to a tensor."""
+
+    autograd: bool  # `requires_grad`, underneath all transforms
+    levels: set[int]  # the levels of `torch.func` transforms, and 0 for `forward_ad`
+
+
+def derivatives_of(x: Tensor) -> Derivatives:
+    """Who differentiates `x`. Its own attributes speak only of the innermost transform."""
+    recording, stack, levels = torch.is_grad_enabled(), running_transforms(), set()
+    for transform, view in layers(x):
+        if transform.kind == "Jvp":
+            tracked = _has_tangent(view, inner_transforms=len(stack) - 1 - stack.index(transform))
+        else:
+            tracked = transform.kind == "Grad" and recording and view.requires_grad
+        if tracked:
+            levels.add(transform.level)
+    x = torch.func.debug_unwrap(x)
+    if in_forward_ad() and _has_tangent(x, inner_transforms=len(stack)):
+        levels.add(0)
+    return Derivatives(recording and x.requires_grad, levels)
+
+
+def _has_tangent(x: Tensor, inner_transforms: int) -> bool:
+    with ExitStack() as suspended:
+        for _ in range(inner_transforms):
+            suspended.enter_context(temporarily_pop_interpreter_stack())
+        return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
 def whole_batch(x: Tensor) -> Tensor:
@@ -102,3 +135,43 @@ def is_traced() -> bool:
         return True
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+
+
+def mixes_the_batch(module: nn.Module) -> bool:
+    """Whether `module` itself takes statistics over its batch.
+
+    The public normalisation layers share only private base classes.
+    """
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        return module.training or module.running_mean is None
+    if isinstance(module, nn.modules.instancenorm._InstanceNorm):
+        return module.training and module.track_running_stats
+    return False
+
+
+@contextmanager
+def before_each_module(inspect: Callable[[nn.Module], None]) -> Iterator[None]:
+    """Call `inspect` on every module that this thread is about to run eagerly.
+
+    `register_module_forward_pre_hook` files each hook under a new key, which would recompile any
+    compiled module on every call.
+    """
+    hooks: dict[Any, Any] = nn.modules.module._global_forward_pre_hooks
+    thread = threading.get_ident()
+    key = f"functx {thread}"
+
+    def hook(module: nn.Module, _: Any) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+            inspect(module)
+
+    outer = hooks.get(key)
+    hooks[key] = hook
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
+            yield
+    finally:
+        if outer is None:
+            del hooks[key]
+        else:
+            hooks[key] = outer

@@ -1,0 +1,186 @@
+"""One call of `f`: which of its tensors form the key, and how its outputs are checked."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from numbers import Number
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from functx._core import pytree
+from functx._core.checks import as_int, as_tensor, describe, resolve_dim
+from functx._core.pytree import Tree
+
+Argnums: TypeAlias = int | str | Sequence[int | str] | None
+
+
+class OutputMismatch(ValueError):
+    """An output of `f` lacks the deduplicated dim."""
+
+
+def check_argnums(argnums: Argnums) -> tuple[int | str, ...] | None:
+    """`argnums` as None or a tuple of positions and names."""
+    if argnums is None:
+        return None
+    entries = argnums if isinstance(argnums, tuple | list | range) else [argnums]
+    if not entries:
+        raise ValueError("argnums is empty; name at least one argument, or pass None for all")
+    return tuple([e if isinstance(e, str) else as_int(e, "argnums") for e in entries])
+
+
+class Call:
+    """The arguments of a call, seen as `keys` that share their first dim.
+
+    Calling it runs `f` on other keys of any common length, and returns the output tensors with that
+    dim first. `result` puts such tensors back together in the form that `f` returns.
+    """
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        argnums: tuple[int | str, ...] | None,
+        dim: int | None,
+    ) -> None:
+        self._f, self._dim, self._positional = f, dim, len(args)
+        self._arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+        if argnums is None:
+            chosen = [name for name, value in self._arguments.items() if _holds_tensor(value)]
+            chosen = chosen or [name for name, value in self._arguments.items() if _is_array(value)]
+        else:
+            chosen = list(dict.fromkeys(self._find(entry) for entry in argnums))
+        self._leaves, self._skeleton = pytree.flatten({name: self._key(name) for name in chosen})
+        tensors = {at: x for at, x in enumerate(self._leaves) if isinstance(x, Tensor)}
+        if not tensors:
+            raise TypeError(
+                f"dedup got no tensor to deduplicate among the arguments {list(self._arguments)}; "
+                "pass the repeated values as a tensor"
+            )
+        self._keys = self._broadcast(tensors) if dim is None else self._slices(tensors, dim)
+        self.keys = list(self._keys.values())
+
+    def __call__(self, keys: Sequence[Tensor]) -> list[Tensor]:
+        leaves = list(self._leaves)
+        for at, key in zip(self._keys, keys, strict=True):
+            leaves[at] = key.movedim(0, self._dim or 0)
+            if key is not self._keys[at]:
+                leaves[at] = leaves[at].contiguous()
+        arguments = self._arguments | pytree.unflatten(self._skeleton, leaves)
+        args = [arguments.pop(position) for position in range(self._positional)]
+        self._output = pytree.flatten(self._f(*args, **arguments))
+        for at in range(len(self._output.leaves)):
+            self._check_output(at, len(keys[0]))
+        return [y.movedim(self._dim or 0, 0) for y in self._output.leaves if isinstance(y, Tensor)]
+
+    def result(self, outputs: list[Tensor]) -> Tree:
+        """What `f` returned last, with `outputs` in place of its tensors."""
+        if self._dim is None:
+            shaped = (y.reshape((*self._shape, *y.shape[1:])) for y in outputs)
+        else:
+            shaped = (y.movedim(0, self._dim) for y in outputs)
+        leaves = [next(shaped) if isinstance(y, Tensor) else y for y in self._output.leaves]
+        return pytree.unflatten(self._output.skeleton, leaves)
+
+    def _find(self, entry: int | str) -> int | str:
+        """Where an argument was passed, which may be by name for a position and the reverse."""
+        name = entry + self._positional if isinstance(entry, int) and entry < 0 else entry
+        if name in self._arguments:
+            return name
+        for position, parameter in enumerate(_positional_names(self._f)):
+            if entry in (position, parameter):
+                for name in (position, parameter):
+                    if name in self._arguments:
+                        return name
+        raise ValueError(
+            f"argnums names argument {entry!r}, but the call has only {list(self._arguments)}; "
+            "pass that argument, or take it out of argnums"
+        )
+
+    def _key(self, name: int | str) -> Tree:
+        value = self._arguments[name]
+        if _holds_tensor(value):
+            return value
+        if not _is_array(value):
+            raise TypeError(
+                f"argument {name!r} is in argnums and must hold a tensor, got {describe(value)}; "
+                "take it out of argnums"
+            )
+        return as_tensor(value, f"argument {name!r}")
+
+    def _broadcast(self, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+        try:
+            shaped = torch.broadcast_tensors(*tensors.values())
+        except RuntimeError:
+            raise ValueError(
+                f"the key tensors do not broadcast: {self._shapes(tensors)}; use argnums to leave "
+                "out those that f is not elementwise in, or dim= to deduplicate rows"
+            ) from None
+        self._shape = shaped[0].shape
+        device = max(tensors.values(), key=lambda x: x.ndim).device  # A 0-d one may be on the CPU.
+        total = math.prod(self._shape)
+        return {at: x.reshape(total).to(device) for at, x in zip(tensors, shaped, strict=True)}
+
+    def _slices(self, tensors: dict[int, Tensor], dim: int) -> dict[int, Tensor]:
+        if any(x.ndim for x in tensors.values()):
+            tensors = {at: x for at, x in tensors.items() if x.ndim}  # Scalars are shared.
+        for at, x in tensors.items():
+            if not -x.ndim <= dim < x.ndim:
+                resolve_dim(dim, x.ndim, of=f"{self._name(at)} (argnums can leave it out)")
+        extents = {x.shape[dim] for x in tensors.values()}
+        if len(extents - {1}) > 1:
+            raise ValueError(
+                f"the key tensors disagree in size along dim={dim}: {self._shapes(tensors)}; use "
+                "argnums to leave out those that all slices share"
+            )
+        (total,) = extents - {1} or {1}
+        return {at: x.movedim(dim, 0) for at, x in tensors.items() if x.shape[dim] == total}
+
+    def _check_output(self, position: int, total: int) -> None:
+        y, dim = self._output.leaves[position], self._dim or 0
+        if isinstance(y, Number | str):
+            return
+        if isinstance(y, Tensor) and -y.ndim <= dim < y.ndim and y.shape[dim] == total:
+            return
+        name = pytree.leaf_name("f's output", self._output.skeleton, position)
+        if not isinstance(y, Tensor):
+            raise TypeError(
+                f"{name} is {describe(y)}, which dedup cannot copy to the duplicates; return "
+                "tensors only (for a transformers model, pass use_cache=False)"
+            )
+        given = "values" if self._dim is None else "slices"
+        raise OutputMismatch(
+            f"f was given {total} {given}, but {name} has shape {tuple(y.shape)}, not {total} "
+            f"along dim {dim}; f must return one result for each, so reduce or reshape outside dedup"
+        )
+
+    def _name(self, position: int) -> str:
+        return f"argument {pytree.dotted(pytree.paths(self._skeleton)[position])}"
+
+    def _shapes(self, tensors: dict[int, Tensor]) -> str:
+        return ", ".join(
+            f"{self._name(at)} has shape {tuple(x.shape)}" for at, x in tensors.items()
+        )
+
+
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return True
+    return any(isinstance(leaf, Tensor) for leaf in pytree.flatten(value).leaves)
+
+
+def _is_array(value: Any) -> bool:
+    """Whether `value` is a NumPy array or a nested list of numbers."""
+    if isinstance(value, list):
+        return all(isinstance(leaf, Number) for leaf in pytree.flatten(value).leaves)
+    return hasattr(value, "__array__") and not isinstance(value, Number)
+
+
+def _positional_names(f: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(f.forward if isinstance(f, nn.Module) else f).parameters
+    except (TypeError, ValueError):  # a built-in
+        return []
+    return [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]

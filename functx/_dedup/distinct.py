@@ -1,0 +1,83 @@
+"""The distinct slices of a call's keys, taken over the whole of any vmapped batch."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from functx._core import pytree
+from functx._core.private import in_transform, layers
+from functx._dedup.groups import as_words, find_groups, take_census
+from functx._dedup.spread import batch_first, take_rows
+
+_ALWAYS_BELOW = 2**14  # On fewer slices than this, even one repeat is removed.
+
+
+def distinct_slices(keys: list[Tensor]) -> tuple[Tensor, list[Tensor]] | None:
+    """An inverse and the distinct slices of each key, or None if too few repeat for it to pay.
+
+    Under `vmap` the inverse is batched and the slices are not.
+    """
+    keys = [key.detach() for key in keys]
+    inverse, *distinct = _Distinct.apply(*keys) if in_transform() else _Distinct.forward(*keys)
+    return (inverse, distinct) if distinct else None
+
+
+class _Distinct(torch.autograd.Function):
+    """A Function for the sake of its `vmap` rule, which sees the whole batch."""
+
+    @staticmethod
+    def forward(*keys: Tensor) -> tuple[Tensor, ...]:
+        total, words = len(keys[0]), [as_words(key) for key in keys]
+        census = take_census(words)
+        if total > 1 and not census.few_repeats:
+            members, inverse = find_groups(words, census)
+            if len(members) < total and (total < _ALWAYS_BELOW or len(members) <= 0.9 * total):
+                return inverse, *[take_rows(key, members).detach() for key in keys]
+        return (keys[0].new_empty(0, dtype=torch.int64),)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.mark_non_differentiable(*output)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *keys: Tensor) -> tuple[Any, Any]:
+        merged = [
+            batch_first(key, dim, info.batch_size).flatten(0, 1)
+            for key, dim in zip(keys, in_dims, strict=True)
+        ]
+        inverse, *distinct = _Distinct.apply(*merged)
+        if not distinct:
+            return (inverse,), (None,)
+        inverse = inverse.unflatten(0, (info.batch_size, -1))
+        return (inverse, *distinct), (0, *[None] * len(distinct))
+
+
+def batching_levels(x: Tensor) -> set[int]:
+    """The levels of the `vmap`s that batch `x`."""
+    return {transform.level for transform, _ in layers(x) if transform.kind == "Vmap"}
+
+
+class ReadsTheBatch(BaseException):
+    """Stops `f`. It is no `Exception`, so that `f` does not catch it."""
+
+
+class StopAtBatch(TorchFunctionMode):
+    """Stop `f` as soon as it reads a tensor that one of these `vmap`s batches.
+
+    From there on every example would do the work for the distinct values of all examples.
+    """
+
+    def __init__(self, levels: Collection[int]) -> None:
+        super().__init__()
+        self._levels = levels
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for x in pytree.flatten((args, kwargs)).leaves:
+            if isinstance(x, Tensor) and not batching_levels(x).isdisjoint(self._levels):
+                raise ReadsTheBatch
+        return func(*args, **(kwargs or {}))

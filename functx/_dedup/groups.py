@@ -1,0 +1,244 @@
+"""Finding the rows whose bits are equal: the engine of `dedup` and `unique`.
+
+A row is spread over one or more `[N, k]` integer tensors, its *words*. Sorting them is always
+right. Hashing is faster when values repeat, and just as right, since every row is compared with
+the member of its group. Everything here works on plain tensors.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_SAMPLE_FROM = 2**14  # From this many rows on, a sample is cheaper than the answer.
+_HASH_FROM = 2**11  # Fewer words than this are sorted sooner than a table is set up.
+_BLOCK = 2**16  # Words handled at a time, so that temporaries stay in the cache.
+_WORD_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Odd and without pattern, in their low 32 bits too. Each round of hashing takes the next.
+_MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85, 0x27BB2EE667B0B0FD)
+
+
+class Groups(NamedTuple):
+    """A partition of N rows into U groups."""
+
+    members: Tensor  # [U], the position of one row of each group
+    inverse: Tensor  # [N], the group of each row
+
+
+class Census(NamedTuple):
+    """What a sample says about the rows."""
+
+    distinct: int  # an estimate of U
+    few_repeats: bool  # If true, it is all but certain that under a tenth of the rows repeat.
+
+
+def as_words(x: Tensor) -> Tensor:
+    """The bits of `[N, ...]` as `[N, k]` integers."""
+    x = x.resolve_conj().resolve_neg()
+    if x.is_complex():
+        x = torch.view_as_real(x)
+    return x.view(_WORD_TYPES[x.element_size()]).reshape(len(x), math.prod(x.shape[1:]))
+
+
+def take_census(words: list[Tensor]) -> Census:
+    """Look at about `32 * sqrt(N)` rows.
+
+    Repeats are hardest to see when they come in pairs. If a tenth of the rows repeat in that way,
+    such a sample holds about 100 pairs, so fewer than 50 is five standard deviations short.
+    """
+    total = len(words[0])
+    if total < _SAMPLE_FROM:
+        return Census(total, few_repeats=False)
+    positions = _scattered(total, 32 * math.isqrt(total), words[0].device)
+    sample = _fingerprints([part.index_select(0, positions) for part in words])
+    counts = torch.unique(sample, return_counts=True)[1]
+    once, twice = int((counts == 1).sum()), int((counts == 2).sum())
+    unseen = once * (once - 1) // (2 * (twice + 1))  # Chao's estimate
+    few_repeats = len(sample) - len(counts) < 0.05 * len(sample) ** 2 / total
+    return Census(min(len(counts) + unseen, total), few_repeats)
+
+
+def find_groups(words: list[Tensor], census: Census) -> Groups:
+    """Group equal rows, in an order that depends on the data alone."""
+    if _is_single_word(words):
+        return _group_words(words[0][:, 0], census.distinct)
+    members, inverse = _group_words(_fingerprints(words), census.distinct)
+    strays = _strays(words, members, inverse)
+    if len(strays):  # Different rows had one fingerprint.
+        return _merged(members, inverse, strays, sorted_groups([part[strays] for part in words]))
+    return Groups(members, inverse)
+
+
+def sorted_groups(words: list[Tensor], alone: Tensor | None = None) -> Groups:
+    """Group equal rows by sorting. Groups come in order, and members are first occurrences.
+
+    Rows where `alone` is true get a group each.
+    """
+    total, device = len(words[0]), words[0].device
+    columns = [column for part in words for column in part.unbind(1)]
+    if not columns:
+        columns = [torch.zeros(total, dtype=torch.int8, device=device)]
+    ordered, order = columns[0].sort(stable=True)
+    starts = torch.ones(total, dtype=torch.bool, device=device)
+    torch.ne(ordered[1:], ordered[:-1], out=starts[1:])
+    if len(columns) > 1:
+        _break_ties(words, order, starts)
+    if alone is not None:
+        starts |= alone[order]
+    ranks = starts.cumsum(0).sub_(1)
+    members = order if total == 0 or ranks[-1] == total - 1 else order[starts]
+    return Groups(members, torch.empty_like(order).scatter_(0, order, ranks))
+
+
+def _break_ties(words: list[Tensor], order: Tensor, starts: Tensor) -> None:
+    """Refine `order` and `starts` in place, by one column after another.
+
+    Only runs that are still tied are touched, and columns on which all of those agree are skipped.
+    """
+    for part in words:
+        while True:
+            tied = (~(starts & starts.roll(-1))).nonzero()[:, 0]
+            rows, runs = order[tied], starts[tied].cumsum(0)
+            column = _first_disagreement(part, rows, runs[1:] == runs[:-1])
+            if column is None:
+                break
+            values, by_value = part[rows, column].sort(stable=True)
+            by_run = runs[by_value].sort(stable=True).indices
+            values = values[by_run]
+            order[tied] = rows[by_value[by_run]]
+            starts[tied[1:]] |= values[1:] != values[:-1]
+            part = part[:, column + 1 :]
+
+
+def _first_disagreement(part: Tensor, rows: Tensor, same_run: Tensor) -> int | None:
+    step = max(_BLOCK // max(len(rows), 1), 1)
+    for start in range(0, part.shape[1] if len(rows) else 0, step):
+        block = part[:, start : start + step].index_select(0, rows)
+        differs = ((block[1:] != block[:-1]) & same_run[:, None]).any(0).nonzero()
+        if len(differs):
+            return start + int(differs[0])
+    return None
+
+
+def _group_words(words: Tensor, distinct: int, attempt: int = 0) -> Groups:
+    """Group `[N]` integers: by a hash table on the CPU, and what it misses in another round."""
+    total = len(words)
+    # A radix sort of narrow words beats a table that outgrows the cache.
+    sort_wins = total < _HASH_FROM or (
+        words.element_size() <= 4 and distinct > max(total // 4, 2**17)
+    )
+    if sort_wins or attempt == len(_MULTIPLIERS) or not words.is_cpu:
+        return sorted_groups([words[:, None]])
+    members, inverse, missed = _hash_round(words, distinct, _MULTIPLIERS[attempt])
+    if len(missed) == 0:
+        return Groups(members, inverse)
+    rest = words.index_select(0, missed)
+    distinct = take_census([rest[:, None]]).distinct
+    return _merged(members, inverse, missed, _group_words(rest, distinct, attempt + 1))
+
+
+def _hash_round(words: Tensor, distinct: int, multiplier: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Give each slot of a table to one value, and look every word up.
+
+    Returns members, an inverse, and the positions at which that inverse is wrong because the value
+    got no slot. All occurrences of a value are right, or all are wrong.
+    """
+    total = len(words)
+    bits = min(max((8 * distinct).bit_length(), 16), total.bit_length() + 1, 30)
+    # Where values repeat often, a sample meets nearly all of them.
+    enough = max(8 * distinct, 2**12)
+    seeds = _scattered(total, enough, words.device) if 4 * enough < total else torch.arange(total)
+    table = torch.full((2**bits,), -1, dtype=torch.int32 if total < 2**31 else torch.int64)
+    for block in seeds.split(_BLOCK):
+        slots = _slots(words.index_select(0, block), multiplier, bits)
+        table.scatter_(0, slots.long(), block.to(table.dtype))
+    used = (table >= 0).nonzero()[:, 0]
+    members = table.index_select(0, used).long()
+    values = words.index_select(0, members)
+    table.zero_().scatter_(0, used, torch.arange(len(used), dtype=table.dtype))
+
+    inverse = torch.empty(total, dtype=torch.int64)
+    missed = [inverse[:0]]
+    for start in range(0, total, _BLOCK):
+        block = words[start : start + _BLOCK]
+        groups = table.index_select(0, _slots(block, multiplier, bits))
+        inverse[start : start + _BLOCK] = groups
+        difference = values.index_select(0, groups).bitwise_xor_(block)
+        if not _all_zero(difference):
+            missed.append(difference.nonzero()[:, 0].add_(start))
+    return members, inverse, torch.cat(missed)
+
+
+def _slots(words: Tensor, multiplier: int, bits: int) -> Tensor:
+    """The top `bits` of a product that wraps around."""
+    width = 64 if words.dtype == torch.int64 else 32
+    product = words * multiplier if width == 64 else words.int() * (multiplier % 2**31)
+    return product.bitwise_right_shift_(width - bits).bitwise_and_(2**bits - 1)
+
+
+def _fingerprints(words: list[Tensor]) -> Tensor:
+    """One integer for each row. Equal rows get equal ones, and others almost never do."""
+    if _is_single_word(words):
+        return words[0][:, 0]
+    total, device = len(words[0]), words[0].device
+    prints = torch.zeros(total, dtype=torch.int64, device=device)
+    generator = torch.Generator().manual_seed(0)
+    for part in words:
+        weights = torch.randint(2**62, part.shape[1:], generator=generator, device="cpu")
+        weights = (2 * weights + 1).to(device)
+        for rows in _row_blocks(part):
+            block = part[rows]
+            if block.dtype == torch.int64:  # A product only carries differences upwards.
+                block = (block >> 32).bitwise_xor_(block).mul_(weights)
+            else:
+                block = block.long().mul_(weights)
+            prints[rows] += block[:, 0] if block.shape[1] == 1 else block.sum(1)
+    return prints
+
+
+def _strays(words: list[Tensor], members: Tensor, inverse: Tensor) -> Tensor:
+    """The positions of rows that differ from the member of their group."""
+    strays = [inverse[:0]]
+    for part in words:
+        values = part.index_select(0, members)
+        values = values[:, 0] if part.shape[1] == 1 else values  # 1-D gathers are much faster.
+        for rows in _row_blocks(part):
+            block = part[rows]
+            difference = values.index_select(0, inverse[rows]).view(block.shape).bitwise_xor_(block)
+            if not _all_zero(difference):
+                strays.append((difference != 0).any(1).nonzero()[:, 0] + rows.start)
+    return torch.cat(strays).unique()
+
+
+def _merged(members: Tensor, inverse: Tensor, positions: Tensor, theirs: Groups) -> Groups:
+    """Move the rows at `positions` into new groups."""
+    inverse.scatter_(0, positions, theirs.inverse + len(members))
+    return Groups(torch.cat([members, positions.index_select(0, theirs.members)]), inverse)
+
+
+def _scattered(total: int, count: int, device: torch.device) -> Tensor:
+    """About `count` different positions, with no pattern that data is likely to share.
+
+    They are a fixed permutation of a range, since `randperm` would cost as much as the whole input.
+    """
+    bits = (total - 1).bit_length()
+    positions = torch.arange(min((count << bits) // total, 2**bits), device=device)
+    for multiplier in _MULTIPLIERS[:3]:
+        positions.mul_(multiplier).bitwise_and_(2**bits - 1)
+        positions ^= positions >> (bits // 2)
+    return positions[positions < total]
+
+
+def _row_blocks(part: Tensor) -> list[slice]:
+    step = max((_BLOCK if part.is_cpu else 2**24) // max(part.shape[1], 1), 1)
+    return [slice(start, start + step) for start in range(0, len(part), step) if part.shape[1]]
+
+
+def _all_zero(x: Tensor) -> bool:
+    low, high = x.aminmax()  # vectorised, which `any` and `equal` are not
+    return low.item() == 0 == high.item()
+
+
+def _is_single_word(words: list[Tensor]) -> bool:
+    return len(words) == 1 and words[0].shape[1] == 1

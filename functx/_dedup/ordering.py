@@ -1,0 +1,127 @@
+"""The distinct rows of a plain tensor by value, in sorted order, as `unique` wants them.
+
+Hashing first removes the rows whose bits repeat, if that pays. Those that are left are sorted by
+integer keys on which `0.0` and `-0.0` agree and NaN comes last.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functx._core.checks import is_inexact
+from functx._dedup.groups import Groups, as_words, find_groups, sorted_groups, take_census
+from functx._dedup.spread import take_rows
+
+
+def ordered_groups(
+    rows: Tensor, equal_nan: bool, first: bool, examples: Tensor | None = None
+) -> Groups:
+    """Group `[N, ...]` by value.
+
+    Args:
+        rows: The rows.
+        equal_nan: Whether NaNs equal each other.
+        first: Whether members must be first occurrences. They always are where it shows in the
+            values, as between `0.0` and `-0.0`.
+        examples: `[N]` integers that are sorted by before the rows.
+    """
+    prefix = [] if examples is None else [examples[:, None]]
+    words = [*prefix, as_words(rows)]
+    census = take_census(words)
+    if len(rows) < 2**11 or census.distinct > max(len(rows) // 8, 2**14):
+        return _sorted_by_value(prefix, rows, equal_nan)
+
+    members, inverse = find_groups(words, census)
+    lone = None if equal_nan else _has_nan(take_rows(rows, members))
+    if lone is not None:  # Give each occurrence of those rows a group of its own.
+        positions = lone.index_select(0, inverse).nonzero()[:, 0]
+        kept = (~lone).cumsum(0) - 1
+        members = torch.cat([members[~lone], positions])
+        inverse = kept.index_select(0, inverse)
+        inverse[positions] = torch.arange(len(members) - len(positions), len(members)).to(inverse)
+    chosen, ranks = _sorted_by_value(
+        [x[members] for x in prefix], take_rows(rows, members), equal_nan
+    )
+    for block in inverse.split(2**16 if inverse.is_cpu else len(inverse)):
+        block.copy_(ranks.index_select(0, block))
+    if first or len(chosen) < len(members):
+        everywhere = torch.arange(len(rows), device=rows.device)
+        return Groups(members[chosen].scatter_reduce_(0, inverse, everywhere, "amin"), inverse)
+    return Groups(members[chosen], inverse)
+
+
+def _sorted_by_value(prefix: list[Tensor], rows: Tensor, equal_nan: bool) -> Groups:
+    return sorted_groups([*prefix, _sort_keys(rows)], None if equal_nan else _has_nan(rows))
+
+
+def _has_nan(rows: Tensor) -> Tensor | None:
+    """Which rows hold a NaN, or None if none does."""
+    if not is_inexact(rows.dtype):
+        return None
+    nan = rows.isnan()
+    return nan.reshape(len(rows), -1).any(1) if nan.any() else None
+
+
+def _sort_keys(rows: Tensor) -> Tensor:
+    """`[N, k]` signed integers that compare as the values do."""
+    if rows.is_complex():
+        rows = torch.view_as_real(rows.masked_fill(rows.isnan(), complex(math.nan, math.nan)))
+    if rows.dtype == torch.bool or rows.element_size() == 1:
+        rows = rows.to(torch.float32 if rows.is_floating_point() else torch.int16)
+    words = as_words(rows)
+    limits = torch.iinfo(words.dtype)
+    if not rows.is_floating_point():
+        return words if rows.dtype.is_signed else words ^ limits.min
+    # From sign and magnitude to two's complement.
+    sign = words >> (limits.bits - 1)
+    keys = (words & limits.max).bitwise_xor_(sign).sub_(sign)
+    return keys.masked_fill_(rows.isnan().reshape(keys.shape), limits.max)
+
+
+def padded_groups(rows: Tensor, size: int, equal_nan: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """First occurrences `[B, size]`, inverse `[B, N]` and counts `[B, size]` of `[B, N, k]`.
+
+    This is an operator, so that it runs per example under `vmap` and stays whole when compiled.
+    """
+    return torch.ops.functx.padded_groups(rows, size, equal_nan)
+
+
+def _padded_groups(rows: Tensor, size: int, equal_nan: bool) -> tuple[Tensor, Tensor, Tensor]:
+    batch, total = rows.shape[:2]
+    examples = torch.arange(batch, device=rows.device).repeat_interleave(total)
+    members, inverse = ordered_groups(
+        rows.flatten(0, 1), equal_nan, first=True, examples=examples if batch > 1 else None
+    )
+    owners = examples[members]
+    found = torch.bincount(owners, minlength=batch)
+    if batch and (most := int(found.max())) > size:
+        raise ValueError(f"input has {most} distinct values, more than size={size}; raise size")
+    starts = found.cumsum(0) - found
+    slots = owners * size + torch.arange(len(members), device=rows.device) - starts[owners]
+    index = members.new_full((batch * size,), -1).scatter_(0, slots, members - owners * total)
+    counts = torch.bincount(inverse, minlength=len(members))
+    counts = members.new_zeros(batch * size).scatter_(0, slots, counts)
+    inverse = inverse.view(batch, total) - starts[:, None]
+    return index.view(batch, size), inverse, counts.view(batch, size)
+
+
+def _padded_shapes(rows: Tensor, size: int, equal_nan: bool) -> tuple[Tensor, ...]:
+    batch, total = rows.shape[:2]
+    return tuple([rows.new_empty(batch, n, dtype=torch.int64) for n in (size, total, size)])
+
+
+def _padded_batch(_: Any, in_dims: tuple[int, ...], rows: Tensor, *rest: Any) -> tuple[Any, Any]:
+    rows = rows.movedim(in_dims[0], 0)
+    results = padded_groups(rows.flatten(0, 1), *rest)
+    return tuple([x.unflatten(0, rows.shape[:2]) for x in results]), (0, 0, 0)
+
+
+_LIBRARY = torch.library.Library("functx", "FRAGMENT")
+_LIBRARY.define(
+    "padded_groups(Tensor rows, SymInt size, bool equal_nan) -> (Tensor, Tensor, Tensor)"
+)
+_LIBRARY.impl("padded_groups", _padded_groups, "CompositeExplicitAutograd")
+_LIBRARY.impl("padded_groups", _padded_shapes, "Meta")
+torch.library.register_vmap("functx::padded_groups", _padded_batch, lib=_LIBRARY)

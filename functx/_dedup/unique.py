@@ -1,0 +1,181 @@
+"""`torch.unique` with derivatives, static sizes and `vmap`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functx._core.checks import TensorLike, as_int, as_tensor, describe, is_inexact, resolve_dim
+from functx._core.eager import run_eagerly
+from functx._core.private import (
+    in_forward_ad,
+    in_transform,
+    is_batched,
+    is_traced,
+    outside_transforms,
+    whole_batch,
+)
+from functx._dedup.ordering import ordered_groups, padded_groups
+from functx._dedup.spread import NoDerivative, collect, is_differentiated, take_rows
+
+_SPLIT_GRADIENT = (
+    "unique's values were differentiated with return_inverse=True, but f(values)[inverse] does not "
+    "have the gradient of f(input): each value's gradient is split evenly among its occurrences. "
+    "Use dedup(f)(input), or pass split_grad=True if the split is wanted, or input.detach()"
+)
+
+
+def unique(
+    input: TensorLike,
+    /,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+    *,
+    return_index: bool = False,
+    size: int | None = None,
+    fill_value: complex = 0,
+    equal_nan: bool = False,
+    split_grad: bool = False,
+) -> Any:
+    """The distinct values or slices of a tensor, differentiably.
+
+    Plain spelling: `torch.unique`, with each value taken as the mean of its occurrences. So a
+    value's gradient is split evenly among them, as `amax` does with ties.
+
+    Example:
+        >>> unique(torch.tensor([2, 5, 2, 3]), return_counts=True)
+        (tensor([2, 3, 5]), tensor([2, 1, 1]))
+        >>> torch.vmap(lambda row: unique(row, size=3))(torch.tensor([[4, 4, 9, 1], [7, 7, 7, 2]]))
+        tensor([[1, 4, 9],
+                [2, 7, 0]])
+
+    Args:
+        input: The values. `0.0` and `-0.0` are equal, and NaNs sort last.
+        sorted: Whether the order matters. The values come sorted either way.
+        return_inverse: Also return where in the values each element or slice went.
+        return_counts: Also return how often each value occurs.
+        dim: Find distinct slices along this dim. By default the input is flattened.
+        return_index: Also return the position of each value's first occurrence.
+        size: Pad to this many values, with count 0 and index -1. `vmap` needs it.
+        fill_value: What to pad the values with.
+        equal_nan: Merge the NaNs.
+        split_grad: Allow differentiating the values although `return_inverse` is set.
+
+    Returns:
+        The values, or the tuple `values[, index][, inverse][, counts]`.
+
+    Raises:
+        ValueError: If there are more distinct values than `size`, if `size` is missing under
+            `vmap`, or on differentiating the values with `return_inverse` but not `split_grad`.
+    """
+    x = as_tensor(input, "input")
+    guarded = return_inverse and not split_grad and is_inexact(x.dtype)
+    wanted = (return_index, return_inverse, return_counts)
+    arguments = (x, dim, size, fill_value, equal_nan, guarded, wanted)
+    # The compiler can hold neither a size that depends on data nor a backward pass that raises.
+    if size is None or (guarded and _may_be_tracked(x)):
+        return run_eagerly(_unique, *arguments)
+    return _unique(*arguments)
+
+
+def _unique(
+    x: Tensor,
+    dim: int | None,
+    size: int | None,
+    fill_value: complex,
+    equal_nan: bool,
+    guarded: bool,
+    wanted: tuple[bool, bool, bool],
+) -> Any:
+    return_index, return_inverse, return_counts = wanted
+    if dim is None:
+        rows = x.reshape(x.numel())
+    else:
+        dim = resolve_dim(dim, x.ndim)
+        rows = x.movedim(dim, 0)
+    tracked = is_inexact(x.dtype) and (_may_be_tracked(x) if is_traced() else is_differentiated(x))
+
+    if size is None:
+        index, inverse = _unpadded_groups(rows, equal_nan, return_index)
+        counts = torch.bincount(inverse) if return_counts or tracked else inverse
+    else:
+        size = as_int(size, "size", minimum=0)
+        table = rows.detach().reshape(1, len(rows), math.prod(rows.shape[1:]))
+        index, inverse, counts = [result[0] for result in padded_groups(table, size, equal_nan)]
+    if len(rows):
+        values = take_rows(rows.detach(), index if size is None else index.clamp(min=0))
+    else:
+        values = rows.new_zeros(len(index), *rows.shape[1:])
+    if tracked:
+        values = _as_mean_of_occurrences(values, rows, inverse, counts)
+        values = NoDerivative.apply(values, _SPLIT_GRADIENT) if guarded else values
+    if size is not None:
+        values = torch.where(_per_row(index >= 0, values), values, _filler(fill_value, x))
+
+    extras = [index] * return_index
+    extras += [inverse.view(x.shape) if dim is None else inverse] * return_inverse
+    extras += [counts] * return_counts
+    values = values.movedim(0, dim or 0)
+    return (values, *extras) if extras else values
+
+
+def _as_mean_of_occurrences(
+    values: Tensor, rows: Tensor, inverse: Tensor, counts: Tensor
+) -> Tensor:
+    """`values`, bit for bit, with the derivative of the mean of each group of `rows`."""
+    if rows.is_complex():
+        real = _as_mean_of_occurrences(values.real, rows.real, inverse, counts)
+        return torch.complex(real, _as_mean_of_occurrences(values.imag, rows.imag, inverse, counts))
+    # `inf - inf` is not zero, but the mean of equal infinities is already their value.
+    terms = torch.where(rows.isfinite(), rows.detach() - rows, rows)
+    mean = (collect(terms, inverse, len(values)) / _per_row(counts.clamp(min=1), values)).to(rows)
+    return torch.where(values.isfinite(), values - mean, mean)
+
+
+def _unpadded_groups(rows: Tensor, equal_nan: bool, first: bool) -> tuple[Tensor, Tensor]:
+    if is_batched(rows):
+        raise ValueError(
+            "under vmap each example has its own number of distinct values, and unique got "
+            "size=None; pass size=, the most that any example may have"
+        )
+    if rows.is_meta or is_traced():
+        raise ValueError(
+            "the number of distinct values depends on data that is being traced or has no values, "
+            "and unique got size=None; pass size="
+        )
+    rows = whole_batch(rows)
+    with outside_transforms():
+        return ordered_groups(rows, equal_nan, first)
+
+
+def _may_be_tracked(x: Tensor) -> bool:
+    """`is_differentiated` while tracing, where the wrappers of transforms cannot be looked into."""
+    return in_transform() or in_forward_ad() or (x.requires_grad and torch.is_grad_enabled())
+
+
+def _filler(fill_value: Any, like: Tensor) -> Tensor:
+    if isinstance(fill_value, Tensor) and fill_value.ndim == 0:
+        return fill_value.to(like)
+    fill_value = fill_value.item() if getattr(fill_value, "ndim", None) == 0 else fill_value
+    if not isinstance(fill_value, int | float | complex):
+        raise TypeError(f"fill_value must be a number, got {describe(fill_value)}")
+    if is_inexact(like.dtype):
+        fits = like.is_complex() or not isinstance(fill_value, complex)
+    else:
+        low, high = (0, 1) if like.dtype == torch.bool else _limits(like.dtype)
+        fits = not isinstance(fill_value, complex) and low <= fill_value <= high
+        fits = fits and fill_value.real % 1 == 0
+    if not fits:
+        raise ValueError(f"fill_value={fill_value} is not a {like.dtype}; pick one that is")
+    return torch.full((), fill_value, dtype=like.dtype, device=like.device)
+
+
+def _limits(dtype: torch.dtype) -> tuple[int, int]:
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+
+def _per_row(x: Tensor, like: Tensor) -> Tensor:
+    return x.view(len(x), *[1] * (like.ndim - 1))

@@ -6,7 +6,7 @@ from torch import nn
 from torch.func import jacfwd, jacrev, vmap
 
 from benchmarks.harness import Work, case
-from functx._masked import masked_jacfwd, masked_jacrev
+from functx import masked_jacfwd, masked_jacrev
 
 PLAIN = "`vmap(jacrev(...[..., mask]))`"
 

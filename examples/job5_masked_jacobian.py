@@ -4,8 +4,7 @@ import torch
 from torch import nn
 from torch.func import functional_call, jacrev, vmap
 
-from functx import params_of
-from functx._masked import masked_jacrev
+from functx import masked_jacrev, params_of
 
 torch.manual_seed(0)
 decoder = nn.Sequential(

@@ -3,7 +3,7 @@
 import torch
 from torch.func import jacfwd, jacrev
 
-from functx._masked import masked_jacfwd, masked_jacrev
+from functx import masked_jacfwd, masked_jacrev
 from tests import nesting
 
 

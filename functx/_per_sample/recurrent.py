@@ -1,0 +1,156 @@
+"""torch's fused recurrent kernels, spelled in operations that every transform supports.
+
+Each function takes the arguments of the kernel that it stands for.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from functx._core import private_per_sample as private
+
+# A step takes the input's and the hidden state's contributions to the gates, and the old state.
+Step = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
+
+
+def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    write, keep, new, show = (from_input + from_hidden).chunk(4, -1)
+    memory = keep.sigmoid() * state[1] + write.sigmoid() * new.tanh()
+    return [show.sigmoid() * memory.tanh(), memory]
+
+
+def _gru_step(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    (reset_i, keep_i, new_i), (reset_h, keep_h, new_h) = (
+        gates.chunk(3, -1) for gates in (from_input, from_hidden)
+    )
+    new = (new_i + (reset_i + reset_h).sigmoid() * new_h).tanh()
+    return [new + (keep_i + keep_h).sigmoid() * (state[0] - new)]
+
+
+def _tanh_step(from_input: Tensor, from_hidden: Tensor, _: Sequence[Tensor]) -> list[Tensor]:
+    return [(from_input + from_hidden).tanh()]
+
+
+def _relu_step(from_input: Tensor, from_hidden: Tensor, _: Sequence[Tensor]) -> list[Tensor]:
+    return [(from_input + from_hidden).relu()]
+
+
+def _cell(
+    step: Step,
+    input: Tensor,
+    hx: Tensor | Sequence[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Tensor | tuple[Tensor, ...]:
+    state = [hx] if isinstance(hx, Tensor) else hx
+    wanted = (input.shape[0], w_hh.shape[1])
+    if any(part.shape != wanted for part in state):  # The operations below would broadcast it.
+        shapes = [tuple(part.shape) for part in state]
+        raise ValueError(f"the cell's hidden state must have shape {wanted}, got {shapes}")
+    state = step(F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
+    return state[0] if isinstance(hx, Tensor) else tuple(state)
+
+
+def _sweep(
+    step: Step,
+    data: Tensor,
+    sizes: list[int],
+    state: list[Tensor],
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    reverse: bool,
+) -> tuple[Tensor, list[Tensor]]:
+    """One direction of one layer. `data` holds `sizes[t]` rows for each time `t` in turn."""
+    w_ih, w_hh, *rest = weights
+    b_ih, b_hh, *projection = rest if has_biases else (None, None, *rest)
+    steps = F.linear(data, w_ih, b_ih).split(sizes)
+    outputs = []
+    for from_input in steps[::-1] if reverse else steps:
+        count = from_input.shape[0]  # Only the first `count` sequences are this long.
+        everyone = count == state[0].shape[0]
+        old = state if everyone else [part[:count] for part in state]
+        new = step(from_input, F.linear(old[0], w_hh, b_hh), old)
+        if projection:
+            new[0] = F.linear(new[0], rest[-1])
+        outputs.append(new[0])
+        if not everyone:
+            new = [torch.cat([a, b[count:]]) for a, b in zip(new, state, strict=True)]
+        state = new
+    return torch.cat(outputs[::-1] if reverse else outputs), state
+
+
+def _stack(
+    step: Step,
+    data: Tensor,
+    sizes: list[int],
+    hx: Tensor | Sequence[Tensor],
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> tuple[Tensor, ...]:
+    first = [hx] if isinstance(hx, Tensor) else hx
+    directions = 2 if bidirectional else 1
+    each = len(weights) // (layers * directions)
+    last = []
+    for layer in range(layers):
+        if layer and dropout and train:
+            data = F.dropout(data, dropout)
+        outputs = []
+        for direction in range(directions):
+            at = layer * directions + direction
+            own, state = weights[at * each : (at + 1) * each], [part[at] for part in first]
+            output, state = _sweep(step, data, sizes, state, own, has_biases, direction == 1)
+            outputs.append(output)
+            last.append(state)
+        data = torch.cat(outputs, -1) if bidirectional else outputs[0]
+    return data, *[torch.stack(parts) for parts in zip(*last, strict=True)]
+
+
+def _network(step: Step, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    if not isinstance(args[2], bool):  # the overload for a PackedSequence
+        return _stack(step, x, [int(size) for size in args[0]], *args[1:])
+    *args_, batch_first = args
+    x = x.transpose(0, 1) if batch_first else x
+    time, batch = x.shape[:2]
+    output, *state = _stack(step, x.flatten(0, 1), [batch] * time, *args_)
+    output = output.unflatten(0, (time, batch))
+    return output.transpose(0, 1) if batch_first else output, *state
+
+
+def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """Pack the positions, which no transform touches, and fetch the values by them."""
+    positions = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
+    positions, sizes = private.pack_padded(positions, lengths, batch_first)
+    return x.flatten(0, 1)[positions], sizes
+
+
+def _pad(
+    data: Tensor, sizes: Tensor, batch_first: bool, value: float, length: int
+) -> tuple[Tensor, Tensor]:
+    positions = torch.arange(data.shape[0], device=data.device)
+    positions, lengths = private.pad_packed(positions, sizes, batch_first, -1, length)
+    filler = torch.full((1, *data.shape[1:]), value, dtype=data.dtype, device=data.device)
+    return torch.cat([data, filler])[positions], lengths
+
+
+RECURRENT_KERNELS: dict[Any, Callable[..., Any]] = {
+    torch.lstm: partial(_network, _lstm_step),
+    torch.gru: partial(_network, _gru_step),
+    torch.rnn_tanh: partial(_network, _tanh_step),
+    torch.rnn_relu: partial(_network, _relu_step),
+    torch.lstm_cell: partial(_cell, _lstm_step),
+    torch.gru_cell: partial(_cell, _gru_step),
+    torch.rnn_tanh_cell: partial(_cell, _tanh_step),
+    torch.rnn_relu_cell: partial(_cell, _relu_step),
+    private.pack_padded: _pack,
+    private.pad_packed: _pad,
+}

@@ -1,0 +1,80 @@
+"""Running stock layers on kernels that every transform supports."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from functx._core.checks import check_callable, named_after
+from functx._core.private_per_sample import is_left_aligned
+from functx._per_sample.recurrent import RECURRENT_KERNELS
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+# The choice of attention kernel is global: two threads that overlapped would restore it wrongly.
+_CHOOSING_KERNEL = threading.RLock()
+
+
+def transformable(f: Callable[_P, _R], /) -> Callable[_P, _R]:
+    """Make `f` run on kernels that every transform supports.
+
+    Plain spelling: `f`. Stock attention, Transformer, LSTM, GRU and RNN layers pick fused kernels
+    that lack a batching rule or a forward derivative. Inside the result they do not.
+
+    Example:
+        >>> lstm = torch.nn.LSTM(3, 4)
+        >>> last_output = transformable(lambda x: lstm(x)[0][-1])
+        >>> torch.vmap(torch.func.jacfwd(last_output))(torch.ones(8, 5, 3)).shape
+        torch.Size([8, 4, 5, 3])
+
+    Args:
+        f: A function or a module.
+
+    Raises:
+        TypeError: If `f` is not callable.
+    """
+    check_callable(f, "transformable")
+
+    def portable(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with PortableKernels():
+            return f(*args, **kwargs)
+
+    return named_after(f, portable)
+
+
+class PortableKernels(TorchFunctionMode):
+    """Swaps kernels. The Transformer layers leave their fast path whenever any mode is active."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return _KERNELS.get(func, func)(*args, **(kwargs or {}))
+
+
+def _with_math_attention(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        with sdpa_kernel(SDPBackend.MATH):
+            return func(*args, **kwargs)
+    with _CHOOSING_KERNEL, sdpa_kernel(SDPBackend.MATH):
+        return func(*args, **kwargs)
+
+
+def _dense_embedding(*args: Any, **kwargs: Any) -> Any:
+    """No transform carries a sparse gradient."""
+    return F.embedding(*args, **{**kwargs, "sparse": False})
+
+
+_KERNELS: dict[Any, Callable[..., Any]] = {
+    **RECURRENT_KERNELS,
+    F.scaled_dot_product_attention: partial(_with_math_attention, F.scaled_dot_product_attention),
+    # A mode is off inside the calls that it handles, so it would miss the attention in this one.
+    F.multi_head_attention_forward: partial(_with_math_attention, F.multi_head_attention_forward),
+    F.embedding: _dense_embedding,
+    is_left_aligned: lambda *_: False,
+}

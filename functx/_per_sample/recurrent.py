@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from functx._core import private_per_sample as private
+from functx._core.private import is_batched, outside_transforms, whole_batch
 
 # A step takes the input's and the hidden state's contributions to the gates, and the old state.
 Step = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
@@ -128,18 +129,31 @@ def _network(step: Step, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     """Pack the positions, which no transform touches, and fetch the values by them."""
-    positions = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
-    positions, sizes = private.pack_padded(positions, lengths, batch_first)
+    lengths = _plain(lengths)
+    with outside_transforms():
+        positions = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
+        positions, sizes = private.pack_padded(positions, lengths, batch_first)
     return x.flatten(0, 1)[positions], sizes
 
 
 def _pad(
     data: Tensor, sizes: Tensor, batch_first: bool, value: float, length: int
 ) -> tuple[Tensor, Tensor]:
-    positions = torch.arange(data.shape[0], device=data.device)
-    positions, lengths = private.pad_packed(positions, sizes, batch_first, -1, length)
+    sizes = _plain(sizes)
+    with outside_transforms():
+        positions = torch.arange(data.shape[0], device=data.device)
+        positions, lengths = private.pad_packed(positions, sizes, batch_first, -1, length)
     filler = torch.full((1, *data.shape[1:]), value, dtype=data.dtype, device=data.device)
     return torch.cat([data, filler])[positions], lengths
+
+
+def _plain(lengths: Tensor) -> Tensor:
+    if is_batched(lengths):
+        raise ValueError(
+            "the lengths of a PackedSequence set its shape, so they cannot differ between "
+            "samples; run the layer on padded sequences, and index its output by the lengths"
+        )
+    return whole_batch(lengths)
 
 
 RECURRENT_KERNELS: dict[Any, Callable[..., Any]] = {

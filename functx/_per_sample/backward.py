@@ -1,0 +1,199 @@
+"""One forward and one backward pass over some samples, giving each parameter's block."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.func import vjp, vmap
+
+from functx._core import pytree
+from functx._core.checks import accumulation_dtype
+from functx._core.private import is_traced
+from functx._core.pytree import Flat
+from functx._per_sample.blocks import Block, Factors, map_block, tensors_of
+from functx._per_sample.inputs import Batch, call_on_sample, check_fits, explaining_training_mode
+from functx._per_sample.job import Job, Outputs, as_rows
+from functx._per_sample.layers import Use, consumers_in, join, joined_size, uses_of
+from functx._per_sample.transformable import PortableKernels
+
+Admit = Callable[[Outputs], None]
+
+
+class Pass(NamedTuple):
+    """The blocks of a Jacobian, and what `f` returned."""
+
+    blocks: list[Block]
+    outputs: Outputs
+    aux: list[Tensor]
+
+
+def differentiate(job: Job, params: Flat, batch: Batch, admit: Admit | None = None) -> Pass:
+    """The Jacobians of a batch. `admit` may refuse the outputs before the backward pass starts."""
+    if batch.size == 0:  # Many operations fail under an empty vmap, and the shapes are needed.
+        zeros = Batch([x.new_zeros(1, *x.shape[1:]) for x in batch.leaves], batch.skeleton)
+        one = differentiate(job, params, zeros, admit)
+        blocks = [map_block(lambda x: x[:0], block) for block in one.blocks]
+        return Pass(blocks, one.outputs, [x[:0] for x in one.aux])
+
+    passes = []  # Only tensors can leave vmap. The rest is the same for all samples.
+
+    def of_sample(*leaves: Tensor) -> tuple[list[list[Tensor]], list[Tensor]]:
+        sample = pytree.unflatten(batch.skeleton, leaves)
+        if is_traced():  # A trace has no graph to read, and no values to check the factors by.
+            passes.append(_by_entries(job, params, sample, admit))
+        else:
+            passes.append(_by_factors(job, params, sample, admit, batch.size))
+        return [tensors_of([block]) for block in passes[0].blocks], passes[0].aux
+
+    with _outside_inference_mode(), explaining_training_mode(job.name != "ntk"):
+        parts, aux = vmap(of_sample, randomness=job.randomness)(*batch.leaves)
+    blocks = [
+        Factors(part[0], part[1], block.height) if isinstance(block, Factors) else [*part, None][0]
+        for block, part in zip(passes[0].blocks, parts, strict=True)
+    ]
+    return Pass(blocks, passes[0].outputs, aux)
+
+
+def _by_entries(job: Job, params: Flat, sample: Any, admit: Admit | None) -> Pass:
+    """One sample's Jacobian, as `jacrev` finds it."""
+    seen = []
+
+    def forward(*tracked: Tensor) -> tuple[Tensor, list[Tensor]]:
+        with PortableKernels():
+            result = call_on_sample(job.f, pytree.unflatten(params.skeleton, tracked), sample)
+        y, aux, outputs = as_rows(job, result, sample)
+        seen.append(outputs)
+        return y, aux
+
+    y, pull, aux = vjp(forward, *params.leaves, has_aux=True)  # type: ignore[misc]
+    if admit is not None:
+        admit(seen[0])
+    return Pass([_matrix(_rows(x, seen[0])) for x in vmap(pull)(_basis(y))], seen[0], aux)
+
+
+def _by_factors(job: Job, params: Flat, sample: Any, admit: Admit | None, samples: int) -> Pass:
+    """The same, with the backward pass stopped at the results of the layers worth factoring."""
+    mode, seen = _WatchingForHooks(), []
+
+    def forward(*tracked: Tensor) -> tuple[Tensor, list[Tensor]]:
+        sources = [get_gradient_edge(leaf) for leaf in tracked]
+        with mode:
+            result = call_on_sample(job.f, pytree.unflatten(params.skeleton, tracked), sample)
+        y, aux, outputs = as_rows(job, result, sample)
+        seen.append((y, sources, outputs))  # `y` as it is here holds the graph.
+        return y, aux
+
+    aux: Any = vjp(forward, *params.leaves, has_aux=True)[-1]
+    y, sources, outputs = seen.pop()
+    if admit is not None:
+        admit(outputs)
+    blocks: list[Block] = [None] * len(sources)
+    if y.grad_fn is None or outputs.rows == 0:
+        return Pass(blocks, outputs, aux)
+
+    consumers = consumers_in(y.grad_fn)
+    plan: dict[int, list[Use]] = {}  # no uses where the entries are wanted
+    held = 0
+    for at, (source, leaf) in enumerate(zip(sources, params.leaves, strict=True)):
+        if source.node in consumers:
+            uses = None if mode.saw_hook else uses_of(source.node, tuple(leaf.shape), consumers)
+            size = outputs.rows * leaf.numel()
+            worthwhile = uses and joined_size(uses, outputs.rows) < size and _safe(uses, job)
+            plan[at] = uses if uses and worthwhile else []
+            held += joined_size(plan[at], outputs.rows) if plan[at] else size
+    check_fits(
+        [samples, held + y.numel() ** 2],
+        outputs.dtype(params.leaves),
+        y.device,
+        f"the backward pass for {outputs.rows} outputs, as a table",
+        "pass a smaller chunk_size, or a mask that keeps fewer outputs",
+    )
+
+    edges = {
+        at: [GradientEdge(use.node, 0) for use in uses] or [sources[at]]
+        for at, uses in plan.items()
+    }
+    gradients = _pull(y, [edge for own in edges.values() for edge in own])
+    for at, uses in plan.items():
+        found = {
+            k: _rows(x, outputs)
+            for k in range(len(edges[at]))
+            if (x := next(gradients)) is not None
+        }
+        if found and uses:
+            blocks[at] = join([uses[k] for k in found], list(found.values()))
+        elif found:
+            blocks[at] = _matrix(found[0])
+    return Pass(blocks, outputs, aux)
+
+
+def _safe(uses: list[Use], job: Job) -> bool:
+    """Ids that join dense factors become one-hot rows, which would turn an inf entry into NaNs."""
+    return job.name != "per_sample_jacrev" or len({use.is_lookup for use in uses}) == 1
+
+
+def _pull(y: Tensor, edges: list[GradientEdge]) -> Iterator[Tensor | None]:
+    """The gradient of each entry of `y` at each edge. A custom backward may send an edge None."""
+    reached: list[bool] = []
+
+    def pull(cotangent: Tensor) -> list[Tensor]:
+        gradients = torch.autograd.grad(
+            y,
+            edges,
+            cotangent,
+            retain_graph=False,
+            create_graph=torch.is_grad_enabled(),  # which only outer transforms still record
+            allow_unused=True,
+        )
+        reached.extend(x is not None for x in gradients)
+        return [cotangent if x is None else x for x in gradients]
+
+    gradients = vmap(pull)(_basis(y))
+    return (x if found else None for x, found in zip(gradients, reached, strict=True))
+
+
+def _basis(y: Tensor) -> Tensor:
+    """One-hot cotangents. They are not batched, so the samples share what work they can."""
+    return torch.eye(max(y.shape[0], 1), y.shape[0], dtype=y.dtype, device=y.device)
+
+
+def _rows(gradients: Tensor, outputs: Outputs) -> Tensor:
+    """One gradient for each output, from one for each row of `_basis`."""
+    if outputs.rows == 0:
+        return gradients[:0]
+    if not any(outputs.are_complex):
+        return gradients
+    return torch.complex(*gradients.to(accumulation_dtype(gradients.dtype)).chunk(2))
+
+
+def _matrix(gradients: Tensor) -> Tensor:
+    return gradients.flatten(1) if gradients.ndim > 1 else gradients[:, None]
+
+
+class _WatchingForHooks(PortableKernels):
+    """A hook can change a gradient between a layer's result and its weight, unseen in the graph."""
+
+    saw_hook = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func in _WAYS_TO_HOOK:
+            self.saw_hook = True
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+_WAYS_TO_HOOK = {Tensor.register_hook, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """Inference mode keeps no graph, so it becomes `no_grad`."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield

@@ -1,0 +1,166 @@
+"""Per-sample Jacobians, entry by entry."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functx._core import pytree
+from functx._core.checks import named_after
+from functx._core.chunking import chunked
+from functx._core.pytree import Flat, Tree
+from functx._masked.masks import Mask
+from functx._per_sample.backward import Pass, differentiate
+from functx._per_sample.blocks import (
+    Block,
+    are_plain_values,
+    cat,
+    entries,
+    full_precision,
+    write_entries,
+)
+from functx._per_sample.inputs import as_batch, as_params, check_fits
+from functx._per_sample.job import Job, Outputs, same_draws
+
+
+def per_sample_jacrev(
+    f: Callable[..., Any],
+    /,
+    mask: Mask = None,
+    *,
+    flat: bool = False,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    randomness: str = "error",
+    progress: bool = False,
+) -> Callable[..., Any]:
+    """The Jacobian of `f` with respect to its parameters, for each sample of a batch.
+
+    Plain spelling: `vmap(masked_jacrev(f, mask), (None, 0, ...))(params, *batch)`. For a complex
+    output it is `J(real) + 1j * J(imag)`.
+
+    Example:
+        >>> from functx import params_of
+        >>> model = torch.nn.Linear(4, 3)
+        >>> x, labels = torch.randn(100, 4), torch.randint(3, (100,))
+        >>> per_sample_jacrev(model)(params_of(model), x)["weight"].shape
+        torch.Size([100, 3, 3, 4])
+        >>> logits = lambda params, x, label: torch.func.functional_call(model, params, x)
+        >>> own_logit = per_sample_jacrev(logits, lambda x, label: label, flat=True)
+        >>> own_logit(params_of(model), x, labels).shape
+        torch.Size([100, 15])
+
+    Args:
+        f: `f(params, *sample)`, or a module that takes a batch along dim 0.
+        mask: The outputs to keep, as in `masked_jacrev`, or a function `mask(*sample)` that
+            returns them.
+        flat: Return one tensor `[B, *out, P]`, which `unravel(J, params)` turns into the tree.
+        has_aux: `f` returns `(output, aux)`, and the result is `(jacobian, aux)`.
+        chunk_size: How many samples to differentiate at once. By default all.
+        randomness: What random operations in `f` do, as in `vmap`.
+        progress: Show a bar that counts the chunks.
+
+    Returns:
+        A function of `(params, *batch)`.
+
+    Raises:
+        ValueError: If the batch's lengths differ, `params` do not fit the module, BatchNorm or
+            dropout is in training mode, or the result is larger than the machine's memory.
+        TypeError: If a parameter is not a real floating-point tensor.
+    """
+    job = Job("per_sample_jacrev", f, mask, chunk_size, randomness, has_aux, flat).checked()
+
+    def jacobians(params: Tree, /, *batch: Any) -> Any:
+        tree, samples = as_params(params, f), as_batch(batch)
+        width = sum([leaf.numel() for leaf in tree.leaves])
+        auxes = []
+
+        def admit(outputs: Outputs) -> None:
+            check_fits(
+                [samples.size, outputs.rows, width],
+                outputs.dtype(tree.leaves),
+                tree.leaves[0].device,
+                "the Jacobian",
+                "use ntk or per_sample_norms, which do not build it, or pass a mask",
+            )
+
+        def run(rows: slice) -> Pass:
+            with same_draws(job, tree, rows, samples.size):
+                result = differentiate(job, tree, samples.part(rows), admit)
+            auxes.append(result.aux)
+            return result
+
+        with chunked(samples.size, job.chunk_size, progress, job.name) as pieces:
+            sink = None
+            for rows in pieces:
+                blocks, outputs, _ = run(rows)
+                if sink is None:
+                    direct = (flat or rows.stop < samples.size) and are_plain_values(blocks)
+                    sink = (_Writing if direct else _Joining)(tree, outputs, samples.size, flat)
+                with full_precision(tree.leaves[0].device):
+                    sink.add(rows, blocks)
+                del blocks
+        assert sink is not None
+        matrices = sink.matrices()
+        if flat:
+            result = matrices[0].reshape(samples.size, *outputs.shapes[0], width)
+        else:
+            result = _as_tree(matrices, outputs, tree)
+        if not has_aux:
+            return result
+        aux = [cat(parts, 0) for parts in zip(*auxes, strict=True)]
+        return result, pytree.unflatten(outputs.aux_skeleton, aux)
+
+    return named_after(f, jacobians)
+
+
+class _Joining:
+    """Builds `[B, O, P]`, for each parameter or for all together, by concatenation."""
+
+    def __init__(self, params: Flat, outputs: Outputs, samples: int, flat: bool) -> None:
+        self.groups = [params.leaves] if flat else [[leaf] for leaf in params.leaves]
+        self.outputs, self.samples = outputs, samples
+        self.parts: list[list[Tensor]] = [[] for _ in self.groups]
+
+    def add(self, rows: slice, blocks: list[Block]) -> None:
+        remaining, lead = iter(blocks), (rows.stop - rows.start, self.outputs.rows)
+        for group, parts in zip(self.groups, self.parts, strict=True):
+            dtype, columns = self.outputs.dtype(group), []
+            for leaf in group:
+                block = next(remaining)
+                if block is None:
+                    block = torch.zeros(*lead, leaf.numel(), dtype=dtype, device=leaf.device)
+                columns.append(entries(block).to(dtype))
+            parts.append(cat(columns, 2))
+
+    def matrices(self) -> list[Tensor]:
+        return [cat(parts, 0) for parts in self.parts]
+
+
+class _Writing(_Joining):
+    """Builds the same by writing each block into its place, when no derivative is wanted."""
+
+    def add(self, rows: slice, blocks: list[Block]) -> None:
+        remaining = iter(blocks)
+        for group, parts in zip(self.groups, self.parts, strict=True):
+            sizes = [leaf.numel() for leaf in group]
+            if not parts:
+                shape = self.samples, self.outputs.rows, sum(sizes)
+                parts.append(group[0].new_empty(shape, dtype=self.outputs.dtype(group)))
+            for place in parts[0][rows].split(sizes, 2):
+                write_entries(next(remaining), place)
+
+
+def _as_tree(matrices: list[Tensor], outputs: Outputs, params: Flat) -> Tree:
+    """A tree like the outputs, of trees like the parameters, as `jacrev` returns."""
+    trees, start = [], 0
+    for shape, is_complex in zip(outputs.shapes, outputs.are_complex, strict=True):
+        stop, leaves = start + math.prod(shape), []
+        for matrix, leaf in zip(matrices, params.leaves, strict=True):
+            part = matrix[:, start:stop].reshape(matrix.shape[0], *shape, *leaf.shape)
+            leaves.append(part if is_complex else part.real.to(leaf.dtype))
+        trees.append(pytree.unflatten(params.skeleton, leaves))
+        start = stop
+    return pytree.unflatten(outputs.skeleton, trees)

@@ -1,0 +1,85 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.func import jacrev
+
+from functx._per_sample import contraction, ntk, per_sample_jacrev, per_sample_norms
+from tests import nesting
+from tests.per_sample.zoo import gram, randn, traced_gram
+
+
+def mlp(params, x, _):
+    return (params[1] @ F.linear(x, params[0]).tanh()).sin()
+
+
+def tokens(params, x, ids):
+    """A tied embedding and a convolution, with a complex output."""
+    h = F.conv1d((F.embedding(ids, params[0]) + x[:5]).T, params[1], padding=1).T.tanh()
+    y = F.linear(h, params[0]).sum(0)
+    return torch.complex(y[:2], y[2:4].sin())
+
+
+def label(x, ids):
+    return ids.flatten()[:1]
+
+
+def dense(f, w1, w2, x, ids):
+    """The Jacobian of each sample's labelled output, by a loop of `jacrev`."""
+
+    def real(params, x, ids):
+        y = f(params, x, ids)
+        y = torch.view_as_real(y) if y.is_complex() else y[:, None]
+        return (y * (torch.arange(len(y)) == label(x, ids))[:, None]).sum(0)
+
+    trees = [jacrev(real)((w1, w2), x[i], ids[i]) for i in range(len(x))]
+    J = torch.stack([torch.cat([leaf.flatten(1) for leaf in tree], 1) for tree in trees])
+    return J if J.shape[1] == 1 else torch.complex(J[:, :1], J[:, 1:])
+
+
+def calling(transform, f, **options):
+    return lambda w1, w2, x, ids: transform(f, label, **options)((w1, w2), x, ids)
+
+
+def arguments(f):
+    ids = torch.tensor([[0, 1], [1, 1], [1, 0]])
+    if f is mlp:
+        return randn(3, 4) / 2, randn(3, 3) / 2, randn(3, 4), ids
+    return randn(24, 5) / 2, randn(5, 5, 3) / 4, randn(3, 5), ids
+
+
+SPELLINGS = {
+    "jacobian": (per_sample_jacrev, {"flat": True}, lambda J: J),
+    "norms": (per_sample_norms, {}, lambda J: (J * J.conj()).real.sum(-1).sqrt()),
+    "kernel": (ntk, {}, lambda J: gram(J, J)),
+    "trace": (ntk, {"trace": True}, lambda J: traced_gram(J, J)),
+}
+
+
+def sides(name, f, **more):
+    transform, options, finish = SPELLINGS[name]
+    ours = calling(transform, f, **options, **more)
+
+    def plain(*args):
+        return finish(dense(f, *args))
+
+    if name != "jacobian" or f is mlp:
+        return ours, plain
+    weights = randn(195)  # The harness takes Jacobians of Jacobians of whatever it is given.
+    return lambda *a: (ours(*a) * weights).sum(-1), lambda *a: (plain(*a) * weights).sum(-1)
+
+
+@pytest.mark.parametrize("name", ["jacobian", "norms", "kernel"])
+def test_is_lawful(name):
+    nesting.assert_lawful(*sides(name, mlp), *arguments(mlp), fullgraph=True)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_tokens_and_chunks_nest(name, monkeypatch):
+    monkeypatch.setattr(contraction, "_factors_are_cheaper", lambda *_: name == "kernel")
+    f, plain = sides(name, tokens, chunk_size=2)
+    nesting.assert_nests(f, plain, *arguments(tokens), depth=2)
+    nesting.assert_autograd(f, plain, *arguments(tokens))
+
+
+def test_generates_code():
+    nesting.assert_generates_code(*sides("norms", mlp), *arguments(mlp), fullgraph=True)

@@ -1,0 +1,28 @@
+"""For each operator, which elements of its arguments reach which elements of its results.
+
+A rule must be right in both passes: an element is `FIXED` only if its value is the same at every
+point. Views need no rule, and nor does anything that torch can spell in simpler operators.
+"""
+
+from torch import Tag
+
+from functx._core.private_sparse import Operator, name_of
+from functx._sparse.detection.rules import (
+    elementwise,
+    indexing,
+    moves,
+    products,
+    reductions,
+    windows,
+)
+from functx._sparse.detection.step import RULES, Rule
+
+__all__ = ["elementwise", "indexing", "moves", "products", "reductions", "rule_for", "windows"]
+
+
+def rule_for(op: Operator) -> Rule | None:
+    """The rule of `op` in the table, or the general one if torch tags it as elementwise."""
+    name = name_of(op)
+    if name in RULES or Tag.pointwise not in op.tags:
+        return RULES.get(name)
+    return elementwise.scaled if name.endswith("_backward") else elementwise.pointwise

@@ -1,0 +1,130 @@
+"""Pooling and interpolation, in which each output reads a box of the input.
+
+The geometry is one *table* for each spatial dim: `[outputs, K]` positions, with -1 for none.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functx._core.private_sparse import name_of
+from functx._sparse.detection.rules.moves import forward_of
+from functx._sparse.detection.step import Step, rule
+from functx._sparse.setting import check_entries
+
+_POOLS = [
+    name.format(n)
+    for name in [
+        "avg_pool{}d",
+        "_adaptive_avg_pool{}d",
+        "max_pool{}d_with_indices",
+        "adaptive_max_pool{}d",
+    ]
+    for n in (2, 3)
+]
+_INTERPOLATIONS = [
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+]
+
+
+def sliding(inputs: Sequence[int], outputs: Sequence[int], *window: Sequence[int]) -> list[Tensor]:
+    """The tables of a window's size, stride, padding and dilation, each given once or per dim."""
+    per_dim = [list(values) * (len(inputs) // len(values)) for values in window]
+    tables = []
+    for n, count, size, stride, padding, dilation in zip(inputs, outputs, *per_dim, strict=True):
+        table = torch.arange(count)[:, None] * stride + torch.arange(size) * dilation - padding
+        tables.append(torch.where((table >= 0) & (table < n), table, -1))
+    return tables
+
+
+def flat_windows(tables: list[Tensor], inputs: Sequence[int]) -> Tensor:
+    """One table for all spatial dims, flattened."""
+    flat = torch.zeros(1, 1, dtype=torch.int64)
+    for table, n in zip(tables, inputs, strict=True):
+        outer, inner = flat[:, None, :, None], table[None, :, None, :]
+        flat = (
+            torch.where((outer < 0) | (inner < 0), -1, outer * n + inner).flatten(2).flatten(0, 1)
+        )
+    return flat
+
+
+def _adaptive(n: int, count: int) -> Tensor:
+    starts, ends = (
+        torch.arange(count) * n // count,
+        (torch.arange(1, count + 1) * n + count - 1) // count,
+    )
+    table = starts[:, None] + torch.arange(n // max(count, 1) + 2)
+    return torch.where(table < ends[:, None], table, -1)
+
+
+def _pool_tables(step: Step, x: Tensor, pooled: Tensor) -> list[Tensor]:
+    ndim = 3 if "3d" in name_of(step.op) else 2
+    inputs, outputs = x.shape[-ndim:], pooled.shape[-ndim:]
+    if "kernel_size" not in step.arguments:
+        return list(map(_adaptive, inputs, outputs))
+    size, stride, padding = (step.arguments[key] for key in ("kernel_size", "stride", "padding"))
+    dilation = step.arguments.get("dilation", [1])
+    return sliding(inputs, outputs, size, stride or size, padding, dilation)
+
+
+def _through(step: Step, x: Tensor, tables: list[Tensor], backward: bool) -> Tensor:
+    labels = step.labels(x)
+    for dim, table in enumerate(tables, start=-len(tables)):
+        outputs, inputs = (table >= 0).nonzero()[:, 0], table[table >= 0]
+        sources, targets = (outputs, inputs) if backward else (inputs, outputs)
+        labels = step.graph.spread(labels, dim, sources, targets, step.shape[dim])
+    return labels
+
+
+@rule(" ".join(_POOLS))
+def pool(step: Step, x: Tensor, *_: Any) -> Tensor:
+    tables = _pool_tables(step, x, step.results[0])
+    if len(step.results) == 2:  # The maximum may be anywhere in its window.
+        taps = flat_windows(tables, x.shape[-len(tables) :])
+        taps = torch.where(taps < 0, taps.amax(1, keepdim=True), taps)
+        step.options = taps.unflatten(0, step.shape[-len(tables) :])
+    return _through(step, x, tables, backward=False)
+
+
+@rule(" ".join(f"{name}_backward" for name in _POOLS))
+def pool_backward(step: Step, grad: Tensor, x: Tensor, *_: Any) -> Tensor:
+    tables = _pool_tables(step, x, grad)
+    labels = _through(step, grad, tables, backward=True)
+    if "indices" not in step.arguments:
+        return labels
+    moved = _through(step, step.arguments["indices"], tables, backward=True)
+    return step.graph.union(labels, moved)
+
+
+def _interpolation_tables(
+    step: Step, x: Tensor, inputs: Sequence[int], outputs: Sequence[int]
+) -> list[Tensor]:
+    """Found by interpolating an identity matrix along each dim, which gets the rounding right."""
+    scales = [value for key, value in step.arguments.items() if key.startswith("scales")]
+    tables = []
+    for dim, (n, count) in enumerate(zip(inputs, outputs, strict=True)):
+        check_entries(n * max(n, count))
+
+        def only(value: Any, otherwise: Any, dim: int = dim) -> list[Any]:
+            return [value if d == dim else otherwise for d in range(len(inputs))]
+
+        identity = torch.eye(n, dtype=x.dtype, device=x.device).view(n, 1, *only(n, 1))
+        corners = step.arguments["align_corners"]
+        weights = forward_of(step)(identity, only(count, 1), corners, *only(scales[dim], None))
+        tables.append(torch.where(weights.view(n, count).T.cpu() != 0, torch.arange(n), -1))
+    return tables
+
+
+@rule(" ".join(_INTERPOLATIONS))
+def interpolate(step: Step, x: Tensor, *_: Any) -> Tensor:
+    tables = _interpolation_tables(step, x, x.shape[2:], step.shape[2:])
+    return _through(step, x, tables, backward=False)
+
+
+@rule(" ".join(f"{name}_backward" for name in _INTERPOLATIONS))
+def interpolate_backward(step: Step, grad: Tensor, *_: Any) -> Tensor:
+    tables = _interpolation_tables(step, grad, step.shape[2:], grad.shape[2:])
+    return _through(step, grad, tables, backward=True)

@@ -1,0 +1,97 @@
+"""The values of a pattern's entries, from one product per colour."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.func import vjp, vmap
+
+from functx._core.chunking import chunks
+from functx._core.private import is_traced
+from functx._sparse.checking import Product, check_complete, disagreement, require
+from functx._sparse.pattern import Sparsity
+from functx._sparse.plan import Plan, uneven
+from functx._sparse.problem import Problem
+from functx._sparse.setting import uncompiled
+
+# With no chunk_size, the most numbers that the seeds or the products of one chunk hold.
+_CHUNK_NUMBERS = 2**24
+
+_vjp: Callable[..., Any] = vjp  # Its annotation leaves open how many results it has.
+
+
+def evaluate(
+    g: Callable[[Tensor], tuple[Tensor, Any]],
+    problem: Problem,
+    pattern: Sparsity,
+    plan: Plan,
+    chunk_size: int | None,
+    check: bool,
+) -> tuple[Tensor, Any]:
+    """The entries `[nnz]` of the Jacobian of `g` at the problem's point, and the aux of `g`."""
+    x = problem.x
+    y, pull, aux = _vjp(g, x, has_aux=True)
+    if pattern.shape != (y.shape[0], x.shape[0]):
+        raise ValueError(
+            f"pattern has shape {pattern.shape}, but the matrix has shape "
+            f"{(y.shape[0], x.shape[0])}; detect the pattern with arguments of these shapes"
+        )
+    eps = max([torch.finfo(dtype).eps for dtype in problem.dtypes])
+
+    def rows(seed: Tensor) -> Tensor:
+        return pull(seed.to(y.device, y.dtype))[0]
+
+    def entries(product: Product, plan: Plan) -> Tensor:
+        values, probed = _read_off(product, plan, x.device, chunk_size, check)
+        return values if probed is None else check_complete(values, probed, product, plan, eps)
+
+    if plan.kind != "columns":
+        return entries(rows, plan), aux
+
+    # Columns come from transposing the backward pass, which is linear in its seed. Unlike `jvp`,
+    # that is always the matrix that was detected, and asks no forward rule of a custom Function.
+    weights = uneven(y.shape[0], y.device).to(y.dtype)
+    try:
+        pulled, push = _vjp(rows, weights)
+        values = entries(lambda seed: push(seed.to(x.dtype))[0].to(x.dtype), plan)
+    except NotImplementedError:
+        pass
+    else:
+        # A backward pass that cannot be differentiated may also give zeros without a word.
+        lost = disagreement(values, pulled, weights, plan.places, plan.lines, eps**0.5)
+        if lost is None:
+            return values, aux
+        if is_traced():
+            message = (
+                "column {value} was lost, as a backward pass in f cannot be differentiated or the "
+                "pattern misses entries; call sparse_jacobian outside torch.compile"
+            )
+            return require(values, lost[0] > lost[1], message), aux
+    return entries(rows, uncompiled(pattern._plan_for)("rows")), aux
+
+
+def _read_off(
+    product: Product, plan: Plan, device: torch.device, chunk_size: int | None, probe: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The entries `[nnz]`, and the product with the plan's probe if that is wanted.
+
+    This takes `gather`: compiled, the gradient of `index_select` mixes the examples of a `vmap`.
+    """
+    colors, slots = plan.colors.to(device), plan.slots.to(device)
+    chunk_size = chunk_size or max(1, _CHUNK_NUMBERS // max(colors.shape[0], plan.width, 1))
+    pieces = chunks(plan.count + probe, chunk_size)
+    if len(pieces) > 1:
+        slots, order = slots.sort()  # by colour
+    parts = []
+    for piece in pieces:
+        stop = min(piece.stop, plan.count)
+        seeds = (colors == torch.arange(piece.start, stop, device=device)[:, None]).float()
+        if piece.stop > plan.count:
+            seeds = torch.cat([seeds, plan.probe.to(device)[None]])
+        products = vmap(product)(seeds)
+        if len(pieces) == 1:
+            return products.flatten().gather(0, slots), products[-1] if probe else None
+        here = slots[plan.starts[piece.start] : plan.starts[stop]] - piece.start * plan.width
+        parts.append(products.flatten().gather(0, here))
+    return torch.cat(parts).gather(0, order.argsort()), products[-1] if probe else None

@@ -1,0 +1,179 @@
+"""The four transforms: their arguments, and the order of the three steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+from functx._core.checks import check_callable, named_after
+from functx._core.chunking import check_chunk_size
+from functx._sparse.evaluation import evaluate
+from functx._sparse.matrix import SparseMatrix
+from functx._sparse.pattern import Sparsity
+from functx._sparse.problem import Argnums, Problem, check_argnums
+from functx._sparse.setting import require_extra, uncompiled
+
+
+def jacobian_sparsity(f: Callable[..., Any], /, argnums: Argnums = 0) -> Callable[..., Sparsity]:
+    """Find which entries of the Jacobian can be nonzero, from the operations that `f` runs.
+
+    Plain spelling: `jacrev(f)(x) != 0`, joined over every `x` that takes the same Python branches.
+    Other arguments and closed-over tensors count as fixed, unless they are being differentiated.
+
+    Example:
+        >>> jacobian_sparsity(lambda x: x[:-1] * x[1:])(torch.zeros(4)).to_dense().int()
+        tensor([[1, 1, 0, 0],
+                [0, 1, 1, 0],
+                [0, 0, 1, 1]], dtype=torch.int32)
+
+    Args:
+        f: Returns a tree of real tensors.
+        argnums: The positions of the arguments to differentiate, each a tree of real tensors.
+
+    Returns:
+        A function of `f`'s arguments that gives the coloured `Sparsity` of the `[m, n]` Jacobian,
+        outputs by inputs, each in `ravel_pytree` order. It warns where it had to assume that an
+        operation is dense.
+
+    Raises:
+        ValueError: If the pattern, or a step on the way to it, has over 50 million entries.
+    """
+    return _detector(f, argnums, "jacobian")
+
+
+def hessian_sparsity(f: Callable[..., Any], /, argnums: Argnums = 0) -> Callable[..., Sparsity]:
+    """Find which entries of the Hessian can be nonzero, from the operations that `f` runs.
+
+    Plain spelling: `jacobian_sparsity(grad(f))`, with a colouring that uses symmetry.
+
+    Example:
+        >>> hessian_sparsity(lambda x: (x[0] * x**2).sum())(torch.zeros(100))
+        Sparsity(shape=(100, 100), nnz=298, num_colors=2)
+
+    Args:
+        f: Returns one number.
+        argnums: The positions of the arguments to differentiate, each a tree of real tensors.
+
+    Returns:
+        A function of `f`'s arguments that gives the `Sparsity` of the `[n, n]` Hessian.
+
+    Raises:
+        ValueError: If the pattern, or a step on the way to it, has over 50 million entries.
+    """
+    return _detector(f, argnums, "hessian")
+
+
+def sparse_jacobian(
+    f: Callable[..., Any],
+    /,
+    pattern: Any = None,
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    check: bool = True,
+) -> Callable[..., Any]:
+    """The Jacobian as a `SparseMatrix`, from one product for each colour of its pattern.
+
+    Plain spelling: `jacrev(f)(x).reshape(m, n)[pattern]`.
+
+    Example:
+        >>> sparse_jacobian(lambda x: x[:-1] * x[1:])(torch.tensor([1.0, 2.0, 3.0])).to_dense()
+        tensor([[2., 1., 0.],
+                [0., 3., 2.]])
+
+    Args:
+        f: Returns a tree of real tensors.
+        pattern: A `Sparsity`, a boolean or sparse tensor, or a SciPy matrix, of shape `[m, n]`.
+            With None it is detected on each call.
+        argnums: The positions of the arguments to differentiate, each a tree of real tensors.
+        has_aux: Whether `f` returns `(output, aux)`. The result is then `(matrix, aux)`.
+        chunk_size: The most products to take at once.
+        check: Whether to spend one more product on catching a pattern that misses entries.
+
+    Raises:
+        ValueError: If the pattern has the wrong shape, or the check finds an entry missing.
+    """
+    return _evaluator(f, pattern, argnums, has_aux, chunk_size, check, "jacobian")
+
+
+def sparse_hessian(
+    f: Callable[..., Any],
+    /,
+    pattern: Any = None,
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    check: bool = True,
+) -> Callable[..., Any]:
+    """The Hessian as a `SparseMatrix`, using its symmetry to take fewer products.
+
+    Plain spelling: `hessian(f)(x).reshape(n, n)[pattern]`.
+
+    Example:
+        >>> sparse_hessian(lambda x: (x**3).sum())(torch.tensor([1.0, 2.0])).values
+        tensor([ 6., 12.])
+
+    Args:
+        f: Returns one number.
+        pattern: A `Sparsity`, a boolean or sparse tensor, or a SciPy matrix, of shape `[n, n]`,
+            with both triangles. With None it is detected on each call.
+        argnums: The positions of the arguments to differentiate, each a tree of real tensors.
+        has_aux: Whether `f` returns `(output, aux)`. The result is then `(matrix, aux)`.
+        chunk_size: The most products to take at once.
+        check: Whether to spend one more product on catching a pattern that misses entries.
+
+    Raises:
+        ValueError: If the pattern has the wrong shape, or the check finds an entry missing.
+    """
+    return _evaluator(f, pattern, argnums, has_aux, chunk_size, check, "hessian")
+
+
+def _detector(f: Callable[..., Any], argnums: Argnums, purpose: str) -> Callable[..., Sparsity]:
+    check_callable(f, f"{purpose}_sparsity")
+    positions = check_argnums(argnums)
+
+    def detected(*args: Any, **kwargs: Any) -> Sparsity:
+        return uncompiled(_detect)(Problem(f, positions, args, kwargs, False), purpose)
+
+    return named_after(f, detected)
+
+
+def _evaluator(
+    f: Callable[..., Any],
+    pattern: Any,
+    argnums: Argnums,
+    has_aux: bool,
+    chunk_size: int | None,
+    check: bool,
+    purpose: str,
+) -> Callable[..., Any]:
+    check_callable(f, f"sparse_{purpose}")
+    positions, chunk_size = check_argnums(argnums), check_chunk_size(chunk_size)
+    if isinstance(pattern, int | tuple) and all(isinstance(i, int) for i in _listed(pattern)):
+        raise TypeError(f"pattern must be a matrix, got {pattern}; write argnums={pattern}")
+    if isinstance(pattern, Sparsity):
+        if purpose not in pattern._plans:
+            uncompiled(pattern._plan_for)(purpose)
+    elif pattern is not None:
+        pattern = uncompiled(Sparsity._colored_for)(pattern, purpose)
+
+    def evaluated(*args: Any, **kwargs: Any) -> Any:
+        problem = Problem(f, positions, args, kwargs, has_aux)
+        found = uncompiled(_detect)(problem, purpose) if pattern is None else pattern
+        g = problem.gradient if purpose == "hessian" else problem.outputs
+        values, aux = evaluate(g, problem, found, found._plans[purpose], chunk_size, bool(check))
+        matrix = SparseMatrix(values, found)
+        return (matrix, aux) if has_aux else matrix
+
+    return named_after(f, evaluated)
+
+
+def _listed(value: int | tuple[Any, ...]) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _detect(problem: Problem, purpose: str) -> Sparsity:
+    require_extra()
+    from functx._sparse.detection import detect
+
+    return Sparsity._colored_for(detect(problem, hessian=purpose == "hessian"), purpose)

@@ -85,11 +85,12 @@ class Unravel:
                 f"flat must have shape [..., {self.size}] to fill this tree, got {describe(flat)}; "
                 "pass a vector that was ravelled from a tree of the same shapes"
             )
-        lead = flat.shape[:-1]
-        parts = flat.split_with_sizes(self._sizes, -1) if self._sizes else ()
-        leaves = [
-            part if len(shape) == 1 else part.view(*lead, *shape) if shape else part.squeeze(-1)
-            for part, shape in zip(parts, self._shapes, strict=True)
+        lead = tuple(flat.shape[:-1])
+        shapes = [(*lead, *shape) for shape in self._shapes] if lead else self._shapes
+        parts = flat.split_with_sizes(self._sizes, -1) if shapes else ()
+        leaves = [  # Sizes are parsed much faster one by one than as a tuple.
+            part.view(*shape) if shape else part.view(())
+            for part, shape in zip(parts, shapes, strict=True)
         ]
         if flat.dtype == self._dtype and self._dtypes.count(self._dtype) < len(leaves):
             leaves = [_cast(x, dtype) for x, dtype in zip(leaves, self._dtypes, strict=True)]

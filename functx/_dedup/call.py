@@ -153,7 +153,7 @@ class Call:
         given = "values" if self._dim is None else "slices"
         raise OutputMismatch(
             f"f was given {total} {given}, but {name} has shape {tuple(y.shape)}, not {total} "
-            f"along dim {dim}; f must return one result for each, so reduce or reshape outside dedup"
+            f"along dim {dim}; f must return one result for each, so reduce outside dedup"
         )
 
     def _name(self, position: int) -> str:

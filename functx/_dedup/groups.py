@@ -6,17 +6,21 @@ the member of its group. Everything here works on plain tensors.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 _SAMPLE_FROM = 2**14  # From this many rows on, a sample is cheaper than the answer.
 _HASH_FROM = 2**11  # Fewer words than this are sorted sooner than a table is set up.
-_BLOCK = 2**16  # Words handled at a time, so that temporaries stay in the cache.
+_BLOCK = 2**17  # Words handled at a time, so that temporaries stay in the cache.
 _WORD_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Odd and without pattern, in their low 32 bits too. Each round of hashing takes the next.
 _MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85, 0x27BB2EE667B0B0FD)
+
+# From the positions of some rows to the permutation that puts them in order.
+Arrange: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class Groups(NamedTuple):
@@ -50,20 +54,27 @@ def take_census(words: list[Tensor]) -> Census:
     total = len(words[0])
     if total < _SAMPLE_FROM:
         return Census(total, few_repeats=False)
-    positions = _scattered(total, 32 * math.isqrt(total), words[0].device)
-    sample = _fingerprints([part.index_select(0, positions) for part in words])
-    counts = torch.unique(sample, return_counts=True)[1]
-    once, twice = int((counts == 1).sum()), int((counts == 2).sum())
+    for count in (2**11, 32 * math.isqrt(total)):
+        positions = _scattered(total, count, words[0].device)
+        sample = _fingerprints([part.index_select(0, positions) for part in words])
+        counts = torch.unique(sample, return_counts=True)[1]
+        once, twice = int((counts == 1).sum()), int((counts == 2).sum())
+        if once < len(sample) // 4:  # A glance is enough where most values come up again.
+            break
     unseen = once * (once - 1) // (2 * (twice + 1))  # Chao's estimate
     few_repeats = len(sample) - len(counts) < 0.05 * len(sample) ** 2 / total
     return Census(min(len(counts) + unseen, total), few_repeats)
 
 
-def find_groups(words: list[Tensor], census: Census) -> Groups:
-    """Group equal rows, in an order that depends on the data alone."""
+def find_groups(words: list[Tensor], census: Census, arrange: Arrange | None = None) -> Groups:
+    """Group equal rows, in an order that depends on the data alone.
+
+    `arrange` is a wish for that order. It is met when one round of hashing finds all the groups,
+    which saves the caller a pass over the inverse.
+    """
     if _is_single_word(words):
-        return _group_words(words[0][:, 0], census.distinct)
-    members, inverse = _group_words(_fingerprints(words), census.distinct)
+        return _group_words(words[0][:, 0], census.distinct, arrange)
+    members, inverse = _group_words(_fingerprints(words), census.distinct, arrange)
     strays = _strays(words, members, inverse)
     if len(strays):  # Different rows had one fingerprint.
         return _merged(members, inverse, strays, sorted_groups([part[strays] for part in words]))
@@ -121,60 +132,72 @@ def _first_disagreement(part: Tensor, rows: Tensor, same_run: Tensor) -> int | N
     return None
 
 
-def _group_words(words: Tensor, distinct: int, attempt: int = 0) -> Groups:
+def _group_words(words: Tensor, distinct: int, arrange: Arrange | None, attempt: int = 0) -> Groups:
     """Group `[N]` integers: by a hash table on the CPU, and what it misses in another round."""
     total = len(words)
     # A radix sort of narrow words beats a table that outgrows the cache.
     sort_wins = total < _HASH_FROM or (
         words.element_size() <= 4 and distinct > max(total // 4, 2**17)
     )
-    if sort_wins or attempt == len(_MULTIPLIERS) or not words.is_cpu:
+    if sort_wins or attempt == len(_MULTIPLIERS) or total >= 2**31 or not words.is_cpu:
         return sorted_groups([words[:, None]])
-    members, inverse, missed = _hash_round(words, distinct, _MULTIPLIERS[attempt])
+    members, inverse, missed = _hash_round(words, distinct, arrange, _MULTIPLIERS[attempt])
     if len(missed) == 0:
         return Groups(members, inverse)
     rest = words.index_select(0, missed)
     distinct = take_census([rest[:, None]]).distinct
-    return _merged(members, inverse, missed, _group_words(rest, distinct, attempt + 1))
+    return _merged(members, inverse, missed, _group_words(rest, distinct, None, attempt + 1))
 
 
-def _hash_round(words: Tensor, distinct: int, multiplier: int) -> tuple[Tensor, Tensor, Tensor]:
+def _hash_round(
+    words: Tensor, distinct: int, arrange: Arrange | None, multiplier: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """Give each slot of a table to one value, and look every word up.
 
     Returns members, an inverse, and the positions at which that inverse is wrong because the value
     got no slot. All occurrences of a value are right, or all are wrong.
     """
     total = len(words)
-    bits = min(max((8 * distinct).bit_length(), 16), total.bit_length() + 1, 30)
+    # A few values get a table in which they are unlikely to collide at all.
+    bits = max((8 * distinct).bit_length(), min((8 * distinct**2).bit_length(), 18), 12)
+    bits = min(bits, total.bit_length() + 1, 30)
     # Where values repeat often, a sample meets nearly all of them.
-    enough = max(8 * distinct, 2**12)
+    enough = max(12 * distinct, 2**12)
     seeds = _scattered(total, enough, words.device) if 4 * enough < total else torch.arange(total)
-    table = torch.full((2**bits,), -1, dtype=torch.int32 if total < 2**31 else torch.int64)
-    for block in seeds.split(_BLOCK):
-        slots = _slots(words.index_select(0, block), multiplier, bits)
-        table.scatter_(0, slots.long(), block.to(table.dtype))
-    used = (table >= 0).nonzero()[:, 0]
-    members = table.index_select(0, used).long()
-    values = words.index_select(0, members)
-    table.zero_().scatter_(0, used, torch.arange(len(used), dtype=table.dtype))
+    codes = _codes(words.index_select(0, seeds), multiplier)
+    slots = _slots(codes, bits).long()
+    table = torch.empty(2**bits, dtype=codes.dtype)
+    numbers = torch.arange(len(seeds), dtype=codes.dtype)
+    owners = (table.scatter_(0, slots, numbers).gather(0, slots) == numbers).nonzero()[:, 0]
+    owners = owners[: 2**bits - 1]  # The last group number marks an empty slot.
+    if arrange is not None and len(owners) < 2**11:  # More values than that always collide.
+        owners = owners[arrange(seeds[owners])]
+    # The slot is a code's top bits. The entry holds its other bits, and the group below those.
+    entries = numbers[: len(owners)].add(codes[owners], alpha=2**bits)
+    table.fill_(-1).scatter_(0, slots[owners], entries)
 
     inverse = torch.empty(total, dtype=torch.int64)
     missed = [inverse[:0]]
     for start in range(0, total, _BLOCK):
-        block = words[start : start + _BLOCK]
-        groups = table.index_select(0, _slots(block, multiplier, bits))
+        codes = _codes(words[start : start + _BLOCK], multiplier)
+        # What is left is a group number exactly if all bits of the code match the owner's.
+        groups = table.index_select(0, _slots(codes, bits)).sub_(codes, alpha=2**bits)
+        low, high = groups.aminmax()
+        if low.item() < 0 or high.item() >= len(owners):
+            wrong = (groups.clamp(0, len(owners) - 1) ^ groups).nonzero()[:, 0]
+            groups.index_fill_(0, wrong, 0)
+            missed.append(wrong.add_(start))
         inverse[start : start + _BLOCK] = groups
-        difference = values.index_select(0, groups).bitwise_xor_(block)
-        if not _all_zero(difference):
-            missed.append(difference.nonzero()[:, 0].add_(start))
-    return members, inverse, torch.cat(missed)
+    return seeds[owners], inverse, torch.cat(missed)
 
 
-def _slots(words: Tensor, multiplier: int, bits: int) -> Tensor:
-    """The top `bits` of a product that wraps around."""
-    width = 64 if words.dtype == torch.int64 else 32
-    product = words * multiplier if width == 64 else words.int() * (multiplier % 2**31)
-    return product.bitwise_right_shift_(width - bits).bitwise_and_(2**bits - 1)
+def _codes(words: Tensor, multiplier: int) -> Tensor:
+    """A product that wraps around. With an odd multiplier, different words get different codes."""
+    return words * multiplier if words.dtype == torch.int64 else words.int() * (multiplier % 2**31)
+
+
+def _slots(codes: Tensor, bits: int) -> Tensor:
+    return (codes >> (8 * codes.element_size() - bits)).bitwise_and_(2**bits - 1)
 
 
 def _fingerprints(words: list[Tensor]) -> Tensor:
@@ -187,12 +210,12 @@ def _fingerprints(words: list[Tensor]) -> Tensor:
     for part in words:
         weights = torch.randint(2**62, part.shape[1:], generator=generator, device="cpu")
         weights = (2 * weights + 1).to(device)
+        # A product only carries differences upwards, so high bits that are in use are folded down.
+        glance = part[:: max(total // 64, 1)]
+        fold = part.dtype == torch.int64 and bool((glance != glance.int()).any())
         for rows in _row_blocks(part):
             block = part[rows]
-            if block.dtype == torch.int64:  # A product only carries differences upwards.
-                block = (block >> 32).bitwise_xor_(block).mul_(weights)
-            else:
-                block = block.long().mul_(weights)
+            block = (block >> 32).bitwise_xor_(block).mul_(weights) if fold else block * weights
             prints[rows] += block[:, 0] if block.shape[1] == 1 else block.sum(1)
     return prints
 
@@ -206,7 +229,7 @@ def _strays(words: list[Tensor], members: Tensor, inverse: Tensor) -> Tensor:
         for rows in _row_blocks(part):
             block = part[rows]
             difference = values.index_select(0, inverse[rows]).view(block.shape).bitwise_xor_(block)
-            if not _all_zero(difference):
+            if any(difference.aminmax()):  # vectorised, which `any` and `equal` are not
                 strays.append((difference != 0).any(1).nonzero()[:, 0] + rows.start)
     return torch.cat(strays).unique()
 
@@ -233,11 +256,6 @@ def _scattered(total: int, count: int, device: torch.device) -> Tensor:
 def _row_blocks(part: Tensor) -> list[slice]:
     step = max((_BLOCK if part.is_cpu else 2**24) // max(part.shape[1], 1), 1)
     return [slice(start, start + step) for start in range(0, len(part), step) if part.shape[1]]
-
-
-def _all_zero(x: Tensor) -> bool:
-    low, high = x.aminmax()  # vectorised, which `any` and `equal` are not
-    return low.item() == 0 == high.item()
 
 
 def _is_single_word(words: list[Tensor]) -> bool:

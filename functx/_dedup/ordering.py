@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import is_inexact
-from functx._dedup.groups import Groups, as_words, find_groups, sorted_groups, take_census
+from functx._dedup.groups import Census, Groups, as_words, find_groups, sorted_groups, take_census
 from functx._dedup.spread import take_rows
 
 
@@ -30,10 +30,15 @@ def ordered_groups(
     prefix = [] if examples is None else [examples[:, None]]
     words = [*prefix, as_words(rows)]
     census = take_census(words)
-    if len(rows) < 2**11 or census.distinct > max(len(rows) // 8, 2**14):
+    if not hashing_pays(len(rows), census):
         return _sorted_by_value(prefix, rows, equal_nan)
 
-    members, inverse = find_groups(words, census)
+    def sorted_at(positions: Tensor) -> Groups:
+        return _sorted_by_value(
+            [x[positions] for x in prefix], take_rows(rows, positions), equal_nan
+        )
+
+    members, inverse = find_groups(words, census, lambda some: sorted_at(some).inverse.argsort())
     lone = None if equal_nan else _has_nan(take_rows(rows, members))
     if lone is not None:  # Give each occurrence of those rows a group of its own.
         positions = lone.index_select(0, inverse).nonzero()[:, 0]
@@ -41,15 +46,19 @@ def ordered_groups(
         members = torch.cat([members[~lone], positions])
         inverse = kept.index_select(0, inverse)
         inverse[positions] = torch.arange(len(members) - len(positions), len(members)).to(inverse)
-    chosen, ranks = _sorted_by_value(
-        [x[members] for x in prefix], take_rows(rows, members), equal_nan
-    )
-    for block in inverse.split(2**16 if inverse.is_cpu else len(inverse)):
-        block.copy_(ranks.index_select(0, block))
+    chosen, ranks = sorted_at(members)
+    if not torch.equal(ranks, torch.arange(len(ranks), device=ranks.device)):
+        for block in inverse.split(2**16 if inverse.is_cpu else len(inverse)):
+            block.copy_(ranks.index_select(0, block))
     if first or len(chosen) < len(members):
         everywhere = torch.arange(len(rows), device=rows.device)
         return Groups(members[chosen].scatter_reduce_(0, inverse, everywhere, "amin"), inverse)
     return Groups(members[chosen], inverse)
+
+
+def hashing_pays(total: int, census: Census) -> bool:
+    """Whether hashing leaves so few of `total` rows to sort that it is worth doing first."""
+    return total >= 2**11 and census.distinct <= max(total // 8, 2**14)
 
 
 def _sorted_by_value(prefix: list[Tensor], rows: Tensor, equal_nan: bool) -> Groups:

@@ -16,7 +16,8 @@ from functx._core.private import (
     outside_transforms,
     whole_batch,
 )
-from functx._dedup.ordering import ordered_groups, padded_groups
+from functx._dedup.groups import as_words, take_census
+from functx._dedup.ordering import hashing_pays, ordered_groups, padded_groups
 from functx._dedup.spread import NoDerivative, collect, is_differentiated, take_rows
 
 _SPLIT_GRADIENT = (
@@ -99,7 +100,11 @@ def _unique(
     tracked = is_inexact(x.dtype) and (_may_be_tracked(x) if is_traced() else is_differentiated(x))
 
     if size is None:
-        index, inverse = _unpadded_groups(rows, equal_nan, return_index)
+        plain = _values_of(rows)
+        with outside_transforms():
+            if dim is None and not return_index and _are_mostly_distinct_integers(plain):
+                return torch.unique(plain.view(x.shape), True, return_inverse, return_counts)
+            index, inverse = ordered_groups(plain, equal_nan, first=return_index)
         counts = torch.bincount(inverse) if return_counts or tracked else inverse
     else:
         size = as_int(size, "size", minimum=0)
@@ -135,7 +140,14 @@ def _as_mean_of_occurrences(
     return torch.where(values.isfinite(), values - mean, mean)
 
 
-def _unpadded_groups(rows: Tensor, equal_nan: bool, first: bool) -> tuple[Tensor, Tensor]:
+def _are_mostly_distinct_integers(values: Tensor) -> bool:
+    """Whether `torch.unique` is all there is to do: it sorts integers by radix already."""
+    if is_inexact(values.dtype) or not values.dtype.is_signed:
+        return False
+    return not hashing_pays(len(values), take_census([as_words(values)]))
+
+
+def _values_of(rows: Tensor) -> Tensor:
     if is_batched(rows):
         raise ValueError(
             "under vmap each example has its own number of distinct values, and unique got "
@@ -146,9 +158,7 @@ def _unpadded_groups(rows: Tensor, equal_nan: bool, first: bool) -> tuple[Tensor
             "the number of distinct values depends on data that is being traced or has no values, "
             "and unique got size=None; pass size="
         )
-    rows = whole_batch(rows)
-    with outside_transforms():
-        return ordered_groups(rows, equal_nan, first)
+    return whole_batch(rows)
 
 
 def _may_be_tracked(x: Tensor) -> bool:

@@ -283,7 +283,7 @@ def test_keeps_name_and_docstring():
     [
         (lambda x: dedup(torch.sum)(x), ValueError, r"output has shape \(\), not \d along dim 0"),
         (lambda x: dedup(lambda v: {"a": v[1:]})(x), ValueError, "leaf 'a' of f's output"),
-        (lambda x: dedup(lambda v: v.sum(1), dim=1)(x), ValueError, "reduce or reshape outside"),
+        (lambda x: dedup(lambda v: v.sum(1), dim=1)(x), ValueError, "reduce outside"),
         (lambda x: dedup(lambda v: [v, object()])(x), TypeError, "leaf '1'.*tensors only"),
         (lambda x: dedup(torch.add)(x, x[:3]), ValueError, r"argument 1 has shape \(3, 2\)"),
         (lambda x: dedup(torch.add, dim=0)(x, other=x[:3]), ValueError, "disagree.*other has"),

@@ -89,9 +89,17 @@ def test_hard_inputs(make):
     assert_matches_torch(make())
 
 
-def test_words_that_all_collide(monkeypatch):
-    monkeypatch.setattr(groups, "_slots", lambda words, *_: torch.zeros_like(words).long())
-    assert_matches_torch(torch.randint(50, (20_000,)))
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_words_that_all_collide(monkeypatch, dtype):
+    monkeypatch.setattr(groups, "_MULTIPLIERS", (1, 1, 1))  # Small words then share slot 0.
+    assert_matches_torch(torch.randint(50, (20_000,), dtype=dtype))
+
+
+def test_table_that_is_far_too_small():
+    words = torch.randint(-(2**31), 2**31, (10**5,), dtype=torch.int32).repeat(2)
+    members, inverse = groups.find_groups([words[:, None]], groups.Census(1, few_repeats=False))
+    assert torch.equal(words[members][inverse], words)
+    assert len(members) == len(words.unique())
 
 
 @pytest.mark.parametrize("kept", [1, 7])

@@ -3,21 +3,40 @@
 from functx._dedup import Dedup, dedup, unique
 from functx._masked import masked_jacfwd, masked_jacrev
 from functx._patches import normalized_unfold, patch_counts, scale_grad, unfold
+from functx._per_sample import ntk, per_sample_jacrev, per_sample_norms, transformable
 from functx._segments import bincount
+from functx._sparse import (
+    SparseMatrix,
+    Sparsity,
+    hessian_sparsity,
+    jacobian_sparsity,
+    sparse_hessian,
+    sparse_jacobian,
+)
 from functx._trees import Unravel, params_of, ravel_pytree, unravel
 
 __all__ = [
     "Dedup",
+    "SparseMatrix",
+    "Sparsity",
     "Unravel",
     "bincount",
     "dedup",
+    "hessian_sparsity",
+    "jacobian_sparsity",
     "masked_jacfwd",
     "masked_jacrev",
     "normalized_unfold",
+    "ntk",
     "params_of",
     "patch_counts",
+    "per_sample_jacrev",
+    "per_sample_norms",
     "ravel_pytree",
     "scale_grad",
+    "sparse_hessian",
+    "sparse_jacobian",
+    "transformable",
     "unfold",
     "unique",
     "unravel",

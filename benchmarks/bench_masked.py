@@ -9,6 +9,7 @@ from benchmarks.harness import Work, case
 from functx import masked_jacfwd, masked_jacrev
 
 PLAIN = "`vmap(jacrev(...[..., mask]))`"
+BY_HAND = "the head pruned by hand"
 
 
 def decoder() -> nn.Module:
@@ -22,7 +23,10 @@ def masked_rows(scale: int) -> Work:
     f, z = decoder(), torch.randn(300 * scale, 200)
     mask = torch.randperm(3004) < 170
     plain = vmap(jacrev(lambda z: f(z)[..., mask]))
+    body, head = f[:-1], f[-1]
+    by_hand = vmap(jacrev(lambda z: F.linear(body(z), head.weight[mask], head.bias[mask])))
     baselines = {PLAIN: lambda: plain(z)} if scale == 1 else {}
+    baselines[BY_HAND] = lambda: by_hand(z)
     return Work(lambda: vmap(masked_jacrev(f, mask))(z), baselines)
 
 
@@ -48,7 +52,7 @@ def masked_columns(scale: int) -> Work:
 @case(
     "distilgpt2: 4 prompts of 8 tokens, 8 logits of its own for each",
     target=0.75,
-    against="the head pruned by hand",
+    against=BY_HAND,
 )
 def masked_logits(scale: int) -> Work:
     from transformers import AutoModelForCausalLM
@@ -69,7 +73,7 @@ def masked_logits(scale: int) -> Work:
         return F.linear(hidden[0, -1], model.lm_head.weight[tokens])
 
     ours = vmap(lambda x, tokens: masked_jacrev(logits, tokens)(x))
-    baselines = {"the head pruned by hand": lambda: vmap(jacrev(by_hand))(embedded, tokens)}
+    baselines = {BY_HAND: lambda: vmap(jacrev(by_hand))(embedded, tokens)}
     if scale == 1:
         plain = vmap(jacrev(lambda x, tokens: logits(x)[..., tokens]))
         baselines[PLAIN] = lambda: plain(embedded, tokens)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import eager_transforms
@@ -27,6 +28,13 @@ def vjp_of_first(f: Callable[..., Any], *args: Any) -> Any:
     closes over. `jacrev` lets `f` write to its other arguments, such as a module's buffers.
     """
     return eager_transforms._vjp_with_argnums(f, *args, argnums=0, has_aux=True)
+
+
+def pull_back(outputs: list[Tensor], inputs: list[Tensor], cotangents: list[Tensor]) -> Any:
+    """What the function that `vjp` returns does, for where a closure cannot be passed."""
+    return eager_transforms._autograd_grad(
+        outputs, inputs, cotangents, retain_graph=True, create_graph=torch.is_grad_enabled()
+    )
 
 
 def jvp_of_first(f: Callable[..., Any], args: tuple[Any, ...], tangent: Any) -> Any:

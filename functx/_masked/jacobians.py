@@ -4,18 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
-from functx._core.private import in_transform
 from functx._core.private_masked import jvp_of_first, vjp_of_first
 from functx._core.pytree import Tree
 from functx._masked.arguments import Inputs, Request, check_differentiable, split_aux
 from functx._masked.heads import call_and_choose
 from functx._masked.masks import Mask, check_mask
-from functx._masked.positions import take
-from functx._masked.products import Chunking, check_result_fits, stacked_products
+from functx._masked.products import Chunking, check_result_fits, stacked_products, stacked_rows
 
 
 def masked_jacrev(
@@ -35,7 +34,6 @@ def masked_jacrev(
     indexed by `[..., input_mask]`. The same call works alone and under any number of `vmap`s.
 
     Example:
-        >>> import torch
         >>> x = torch.tensor([1.0, 2.0, 3.0])
         >>> masked_jacrev(torch.square, [True, False, True])(x)
         tensor([[2., 0., 0.],
@@ -55,7 +53,8 @@ def masked_jacrev(
         input_mask: The entries of that argument to keep, in any form of `mask`. When `argnums` is
             a tuple, so is this, and `...` keeps a whole argument.
         has_aux: Whether `f` returns `(output, aux)`. The result is then `(jacobian, aux)`.
-        chunk_size: How many rows to compute at once. By default, all.
+        chunk_size: How many rows to compute at once. By default, all. As in `jacrev`, 1 loops
+            without `vmap`.
         progress: Whether to show a bar that counts the chunks.
 
     Returns:
@@ -90,7 +89,6 @@ def masked_jacfwd(
     that is not selected stays out of the result.
 
     Example:
-        >>> import torch
         >>> f = lambda x: torch.stack([x.square().sum(), x.sqrt().sum()])
         >>> masked_jacfwd(f, [0], input_mask=[1, 2])(torch.tensor([5.0, 2.0, -1.0]))
         tensor([[ 4., -2.]])
@@ -110,23 +108,22 @@ Restricted = Callable[..., tuple[list[Tensor], list[Tensor]]]
 def _by_rows(
     f: Restricted, inputs: Inputs, args: tuple[Any, ...], chunking: Chunking
 ) -> tuple[Blocks, list[Tensor]]:
-    outputs, pull, aux = vjp_of_first(f, [choice.leaf for choice in inputs.choices], *args)
-    columns = sum([math.prod(choice.shape) for choice in inputs.choices])
-    check_result_fits(columns, outputs)
+    tracked = {}
 
-    def row(cotangents: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        gradients = zip(pull(cotangents), inputs.choices, strict=True)
-        return [take(gradient, choice.positions) for gradient, choice in gradients], []
+    def noting_ends(leaves: list[Tensor], *args: Any) -> tuple[list[Tensor], list[Tensor]]:
+        tracked["inputs"], (tracked["outputs"], aux) = leaves, f(leaves, *args)
+        return tracked["outputs"], aux
 
-    everywhere = [None] * len(outputs)
-    try:
-        stacked, _ = stacked_products(row, outputs, everywhere, chunking, shared=True)
-    except RuntimeError as error:
-        # A backward step that writes into its cotangent needs one for each example.
-        if not (in_transform() and "vmap" in str(error)):
-            raise
-        stacked = []
-    stacked = stacked or stacked_products(row, outputs, everywhere, chunking, shared=False)[0]
+    outputs, pull, aux = vjp_of_first(noting_ends, [c.leaf for c in inputs.choices], *args)
+    check_result_fits(sum([math.prod(choice.shape) for choice in inputs.choices]), outputs)
+    columns = [choice.positions for choice in inputs.choices]
+    if torch.compiler.is_dynamo_compiling():
+        from functx._masked.compiled import rows_in_graph
+
+        ends = tracked["outputs"], tracked["inputs"]
+        stacked = rows_in_graph(outputs, *ends, columns, chunking.size)
+    else:
+        stacked = stacked_rows(pull, outputs, columns, chunking)
     by_input = [_split(rows, [y.shape for y in outputs]) for rows in stacked]
     return [list(blocks) for blocks in zip(*by_input, strict=True)], aux
 
@@ -142,7 +139,7 @@ def _by_columns(
         return pushed, aux
 
     positions = [choice.positions for choice in inputs.choices]
-    stacked, aux = stacked_products(column, primals, positions, chunking, shared=False)
+    stacked, aux = stacked_products(column, primals, positions, chunking)
     shapes = [choice.shape for choice in inputs.choices]
     blocks = [
         [
@@ -174,11 +171,12 @@ def _transform(
 
     def jacobian(*args: Any, **kwargs: Any) -> Tree:
         inputs = Inputs(request, args)
+        parsed = check_mask(mask)  # The compiler cannot convert an array inside a transform.
         builders = {}
 
         def restricted(leaves: list[Tensor], *args: Any) -> tuple[list[Tensor], list[Tensor]]:
             chosen, outputs, aux = call_and_choose(
-                lambda: f(*inputs.put(leaves, args), **kwargs), mask, has_aux, mode is _by_rows
+                lambda: f(*inputs.put(leaves, args), **kwargs), parsed, has_aux, mode is _by_rows
             )
             check_differentiable(chosen.choices, "the outputs that mask selects")
             builders["outputs"] = chosen.tree
@@ -189,4 +187,9 @@ def _transform(
         result = builders["outputs"]([inputs.tree(row) for row in blocks])
         return (result, builders["aux"](aux)) if has_aux else result
 
-    return named_after(f, jacobian)
+    def with_bar(*args: Any, **kwargs: Any) -> Tree:
+        # A graph has no chunks left to count, and must not break halfway through the products.
+        run = torch.compiler.disable(jacobian) if torch.compiler.is_compiling() else jacobian
+        return run(*args, **kwargs)
+
+    return named_after(f, with_bar if chunking.progress else jacobian)

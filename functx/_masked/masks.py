@@ -91,14 +91,11 @@ def choose(tree: Tree, mask: Mask, name: str = "mask", of: str = "the output") -
     return Chosen(choices, visit(skeleton, 0, mask, name, ()))
 
 
-def check_mask(mask: Mask, name: str = "mask") -> None:
-    """Refuse a mask that would suit no tensor, before there is one to try it on."""
+def check_mask(mask: Mask, name: str = "mask") -> Mask:
+    """An equal mask whose arrays are tensors. One that would suit no tensor is refused."""
     if isinstance(mask, Mapping):
-        for key, item in mask.items():
-            check_mask(item, f"{name}[{key!r}]")
-    else:
-        for entry in _entries(mask, name):
-            parse(entry, name)
+        return {key: check_mask(item, f"{name}[{key!r}]") for key, item in mask.items()}
+    return tuple([parse(entry, name) for entry in _entries(mask, name)]) or None
 
 
 def _entries(mask: Mask, name: str) -> tuple[Any, ...]:

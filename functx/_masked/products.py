@@ -10,8 +10,9 @@ from torch.func import vmap
 
 from functx._core.chunking import chunked
 from functx._core.memory import format_bytes, memory_bytes
-from functx._core.private import in_forward_ad, is_traced, whole_batch
+from functx._core.private import in_forward_ad, in_transform, is_traced, whole_batch
 from functx._core.private_masked import is_recorded
+from functx._masked.positions import take
 
 # From a vector to its product with a matrix, and to tensors that do not depend on the vector.
 Product = Callable[[list[Tensor]], tuple[list[Tensor], list[Tensor]]]
@@ -25,12 +26,37 @@ class Chunking(NamedTuple):
     label: str
 
 
+def stacked_rows(
+    pull: Callable[[list[Tensor]], Sequence[Tensor]],
+    outputs: Sequence[Tensor],
+    columns: Sequence[Tensor | None],
+    chunking: Chunking,
+) -> list[Tensor]:
+    """For each input, its `columns` of the gradient of each entry of `outputs`, stacked."""
+
+    def row(cotangents: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return [take(*pair) for pair in zip(pull(cotangents), columns, strict=True)], []
+
+    def rows(shared: bool) -> list[Tensor]:
+        loop = chunking.size == 1
+        return stacked_products(row, outputs, [None] * len(outputs), chunking, shared, loop)[0]
+
+    try:
+        return rows(shared=True)
+    except RuntimeError as error:
+        # A backward step that writes into its cotangent needs one for each example.
+        if not (in_transform() and "vmap" in str(error)):
+            raise
+    return rows(shared=False)
+
+
 def stacked_products(
     product: Product,
     like: Sequence[Tensor],
     positions: Sequence[Tensor | None],
     chunking: Chunking,
-    shared: bool,
+    shared: bool = False,
+    loop: bool = False,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The products with the unit vector at each position, stacked, and `product`'s second result.
 
@@ -41,6 +67,7 @@ def stacked_products(
         chunking: How to cut the work.
         shared: Whether one set of unit vectors serves all the examples of an outer `vmap`.
             Whatever `product` does before it meets a batched tensor is then done once.
+        loop: Whether to take chunks of one without `vmap`, for operations that it cannot batch.
     """
     ids, size = [], 0
     for x, chosen in zip(like, positions, strict=True):
@@ -56,7 +83,7 @@ def stacked_products(
 
     def run(chunk: slice) -> tuple[list[Tensor], list[Tensor]]:
         units = _unit_vectors(ones_at[chunk], like, shared)
-        if chunking.size == 1:  # As in `jacrev`, this serves operations that `vmap` cannot batch.
+        if loop:
             piece, aux = product([unit[0] for unit in units])
             return [x.unsqueeze(0) for x in piece], aux
         piece, aux = vmap(product)(units)

@@ -1,0 +1,248 @@
+"""A wide last layer is pruned where that is exact, and only there."""
+
+import gc
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.func import grad, jacrev, vjp, vmap
+from torch.overrides import has_torch_function
+from torch.testing import assert_close
+
+from functx import masked_jacrev
+from functx._masked import recipes
+from functx._masked.heads import call_and_select
+from functx._masked.recipes import Recipe
+from tests.nesting import loop
+
+WIDTH = 96
+
+
+@pytest.fixture
+def pruned(monkeypatch):
+    """A function that says whether a head has been pruned, which looks up rows of its weight."""
+    calls = []
+
+    def embedding(*args):
+        calls.append(args[0].shape)
+        return F.embedding(*args)
+
+    monkeypatch.setattr(recipes, "F", SimpleNamespace(linear=F.linear, embedding=embedding))
+    return lambda: bool(calls)
+
+
+def compare(f):
+    """Each of two examples has its own rows, and everything is differentiated."""
+    shapes = [(2, 3, 4), (WIDTH, 4), (WIDTH,)]
+    xs, w, b = (torch.randn(shape, dtype=torch.float64) for shape in shapes)
+    rows = torch.tensor([[2, -1], [1, 1]])
+
+    def ours(x, rows):
+        return masked_jacrev(f, rows, argnums=(0, 1, 2))(x, w, b)
+
+    def plain(x, rows):
+        return jacrev(lambda *args: f(*args)[..., rows], (0, 1, 2))(x, w, b)
+
+    wanted = loop(plain, (0, 0))(xs, rows)
+    assert_close(loop(ours, (0, 0))(xs, rows), wanted)
+    assert_close(vmap(ours)(xs, rows), wanted)
+
+
+PRUNABLE = {
+    "linear": F.linear,
+    "bias by name": lambda x, w, b: F.linear(x[0], w, bias=b),
+    "addmm": lambda x, w, b: torch.addmm(b, x, w.T),
+    "matmul": lambda x, w, b: x @ w.T + b,
+    "bias first": lambda x, w, b: b - x[None].matmul(w.T),
+    "matrix times vector": lambda x, w, b: w @ x[1] * b,
+    "last token": lambda x, w, b: F.linear(x[None], w, b)[0, -1],
+    "indexed tokens": lambda x, w, b: F.linear(x, w)[torch.tensor([2, 0]), 5:],
+    "image": lambda x, w, b: F.linear(x[0], w, b).sigmoid().view(2, 8, 6).permute(2, 0, 1)[1],
+    "transposed": lambda x, w, b: F.linear(x, w, b).t().contiguous()[7:12],
+    "soft cap": lambda x, w, b: torch.tanh(F.linear(x, w) / 3.0).double() * 3,
+    "activation": lambda x, w, b: 1 - F.softplus(F.linear(x, w, b), beta=2) ** 2,
+    "scale of each row": lambda x, w, b: F.linear(x, w) / x.norm(dim=1, keepdim=True) * b[0],
+    "used twice": lambda x, w, b: (y := F.linear(x, w)) * y.cos(),
+    "beside a softmax": lambda x, w, b: (y := F.linear(x, w)) - y.logsumexp(-1, keepdim=True),
+    "tied": lambda x, w, b: F.linear(F.linear(x, w, b).tanh() @ w, w),
+    "idle dropout": lambda x, w, b: F.dropout(F.linear(x, w), training=False),
+    "inner gradient": lambda x, w, b: F.linear(grad(lambda x: F.linear(x, w).sin().sum())(x), w),
+}
+
+
+@pytest.mark.parametrize("name", PRUNABLE)
+def test_pruned(name, pruned):
+    compare(PRUNABLE[name])
+    assert pruned()
+
+
+class Reversed(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda y: y.view_as(y))
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, cotangent: -cotangent)
+
+
+def after(change):
+    """A head, then `change(logits, a view of them)`, then the view."""
+
+    def f(x, w, b):
+        y = F.linear(x, w, b)
+        last = y[-1]
+        change(y, last)
+        return last.sin()
+
+    return f
+
+
+def untracked(x, w, b):
+    y = F.linear(x, w, b)
+    with torch.no_grad():
+        return y * 2
+
+
+def index_rewritten(x, w, b):
+    index = [0]
+    y = F.linear(x, w, b)[index]
+    index[0] = 1
+    return y
+
+
+def operand_rewritten(x, w, b):
+    shift = b.clone()
+    y = F.linear(x, w) + shift
+    shift.mul_(3)
+    return y
+
+
+def many_steps(x, w, b):
+    y = F.linear(x, w, b)
+    for _ in range(30):
+        y = y.sin()
+    return y
+
+
+UNPRUNABLE = {
+    "softmax": lambda x, w, b: F.linear(x, w, b).softmax(-1),
+    "narrow": lambda x, w, b: F.linear(x, w[:8], b[:8]),
+    "scaled addmm": lambda x, w, b: torch.addmm(b, x, w.T, alpha=2),
+    "matrix as bias": lambda x, w, b: torch.addmm(b * x[:, :1], x, w.T),
+    "batch of weights": lambda x, w, b: x @ torch.stack([w.T, -w.T]),
+    "broadcast up": lambda x, w, b: F.linear(x[0], w) * x[:, :1],
+    "relu in place": lambda x, w, b: F.relu(F.linear(x, w, b), inplace=True),
+    "custom Function": lambda x, w, b: Reversed.apply(F.linear(x, w, b)),
+    "inner vmap": lambda x, w, b: vmap(lambda x: F.linear(x, w, b))(x),
+    "detached": lambda x, w, b: F.linear(x, w, b).detach(),
+    "written to": after(lambda y, last: y.mul_(2)),
+    "entry overwritten": after(lambda y, last: y.__setitem__((..., 2), 0.0)),
+    "sibling written to": after(lambda y, last: y[:, 1:].add_(1)),
+    "written to untracked": after(lambda y, last: y.detach().mul_(2)),
+    "hook": after(lambda y, last: y.register_hook(lambda g: 2 * g)),
+    "hook on the view": after(lambda y, last: last.register_hook(lambda g: g.roll(1))),
+    "hook on the node": after(lambda y, last: y.grad_fn.register_prehook(lambda g: (-g[0],))),
+    "no_grad": untracked,
+    "index rewritten": index_rewritten,
+    "operand rewritten": operand_rewritten,
+    "many steps": many_steps,
+}
+
+
+@pytest.mark.parametrize("name", UNPRUNABLE)
+def test_left_whole(name, pruned):
+    compare(UNPRUNABLE[name])
+    assert not pruned()
+
+
+def test_a_cast_like_another_tensor():
+    x, w = torch.randn(4), torch.randn(WIDTH, 4)
+    like = torch.zeros(7, dtype=torch.float64)
+    assert_close(masked_jacrev(lambda x: (w @ x).to(like), [3])(x), w[[3]])
+
+
+def test_an_input_rewritten_after_the_head(pruned):
+    def f(x):
+        hidden = x.clone()
+        y = F.linear(hidden, w).sin()
+        hidden.mul_(2)
+        return y
+
+    x, w = torch.randn(4), torch.randn(WIDTH, 4)
+    assert_close(masked_jacrev(f, [3])(x), jacrev(f)(x)[[3]])
+    assert not pruned()
+
+
+def test_a_write_through_data(pruned):
+    x, w = torch.randn(4, requires_grad=True), torch.randn(WIDTH, 4)
+
+    def f():
+        y = w @ x
+        y.data.mul_(2)
+        return y
+
+    assert_close(call_and_select(f, [3])[0], f()[[3]])
+    assert not pruned()
+
+
+def test_autocast_around_the_call_or_inside_f(pruned):
+    x, w = torch.randn(4), torch.randn(WIDTH, 4)
+    low = torch.autocast("cpu", torch.bfloat16)
+
+    def head(x):
+        return F.linear(x, w)
+
+    assert_close(masked_jacrev(low(head), [3])(x), w[[3]].bfloat16().float())
+    assert not pruned()
+    assert_close(low(masked_jacrev(head, [3]))(x), w[[3]].bfloat16().float())
+    assert pruned()
+
+
+def test_values_and_aux(pruned):
+    x, w = torch.randn(3, 4), torch.randn(WIDTH, 4)
+
+    def selected(x):
+        return call_and_select(lambda: ({"y": (y := x @ w.T)}, y), ([0, 2], [5, 7]), has_aux=True)
+
+    values, _, logits = vjp(selected, x, has_aux=True)
+    assert_close(logits, x @ w.T)
+    assert_close(values, {"y": logits[[0, 2], [5, 7]]})
+    assert pruned()
+
+
+def test_nothing_outlives_its_use():
+    w, seen = torch.randn(WIDTH, WIDTH), []
+
+    def f(x):
+        y = w @ x
+        seen.append(weakref.ref(y))
+        y = w @ y.cumsum(0)
+        assert seen[0]() is None, "the recorder kept an activation alive"
+        raise KeyError("from f")
+
+    with pytest.raises(KeyError, match="from f"):
+        masked_jacrev(f, [0])(torch.randn(WIDTH))
+    assert not has_torch_function((w,))
+    masked_jacrev(lambda x: w @ x, [0])(torch.randn(WIDTH))
+    gc.collect()
+    assert not any(type(item) is Recipe for item in gc.get_objects())
+
+
+def test_a_language_model(pruned):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 200, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(
+        **sizes, bos_token_id=0, eos_token_id=0, attn_implementation="eager"
+    )
+    model = transformers.GPT2LMHeadModel(config).double().eval()
+    xs, tokens = torch.randn(2, 1, 5, 8, dtype=torch.float64), torch.tensor([[7, 199], [3, 50]])
+
+    def ours(x, tokens):  # The output also holds a cache, which is no tensor.
+        return masked_jacrev(lambda x: model(inputs_embeds=x), {"logits": (-1, tokens)})(x)
+
+    def plain(x, tokens):
+        return {"logits": jacrev(lambda x: model(inputs_embeds=x).logits[:, -1, tokens])(x)}
+
+    got = vmap(ours)(xs, tokens)
+    assert_close(got, loop(plain, (0, 0))(xs, tokens))
+    assert pruned()

@@ -1,10 +1,11 @@
 """Patches."""
 
 import torch
+import torch.nn.functional as F
 
 from benchmarks.bench_segments import with_gradient
-from benchmarks.harness import Work, case
-from functx._patches import normalized_unfold, patch_counts, unfold
+from benchmarks.harness import Work, case, peak_bytes
+from functx._patches import fold, normalized_unfold, patch_counts, patchwise, unfold
 
 
 @case("Squared patch loss: 4×16×128×128, 5×5 at step 2, forward and backward", target=1.25)
@@ -43,3 +44,42 @@ def unfold_volume(scale: int) -> Work:
             )
         },
     )
+
+
+@case("`fold`: 4×16×128×128 from 5×5 patches at step 2, forward and backward", target=1)
+def fold_images(scale: int) -> Work:
+    shape = (4 * scale, 16, 128, 128)
+    patches, cotangent = torch.randn(*shape[:2], 62, 62, 5, 5), torch.randn(shape)
+    # Each side gets the patches in its own layout, and returns their gradient in that layout.
+    columns = patches.permute(0, 1, 4, 5, 2, 3).reshape(shape[0], 16 * 25, 62 * 62)
+    native = with_gradient(lambda c: F.fold(c, shape[2:], 5, stride=2), columns, cotangent)
+
+    def baseline():
+        image, gradient = native()
+        return image, gradient.view(*shape[:2], 5, 5, 62, 62).permute(0, 1, 4, 5, 2, 3)
+
+    ours = with_gradient(lambda p: fold(p, shape, (2, 3), 2), patches, cotangent)
+    return Work(ours, {"`F.fold`": baseline})
+
+
+@case("`patchwise`: 4×1024×512, 64×64 tiles at step 32, chunks of 16, forward only")
+def tiled_function(scale: int) -> Work:
+    x = torch.randn(4, 1024 * scale, 512)
+    window = torch.hann_window(128)[1::2].outer(torch.hann_window(128)[1::2])
+
+    def f(tile):
+        return (tile - tile.mean((1, 2), keepdim=True)).tanh()
+
+    def looped():
+        sums, weights = torch.zeros_like(x), torch.zeros_like(x[0])
+        for i in range(0, x.shape[1] - 63, 32):
+            for j in range(0, x.shape[2] - 63, 32):
+                sums[:, i : i + 64, j : j + 64] += f(x[:, i : i + 64, j : j + 64]) * window
+                weights[i : i + 64, j : j + 64] += window
+        return sums.div_(weights)
+
+    def ours():
+        return patchwise(f, (1, 2), 64, 32, window="hann", chunk_size=16)(x)
+
+    note = f"{(peak_bytes(ours) - x.nbytes) / 1e6:.1f} MB beyond its input and output"
+    return Work(ours, {"a loop over tiles": looped}, tolerance=1e-3, note=note)

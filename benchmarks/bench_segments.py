@@ -5,7 +5,7 @@ import warnings
 import torch
 
 from benchmarks.harness import Side, Work, case
-from functx._segments import bincount
+from functx._segments import bincount, segment_reduce, segment_softmax
 
 
 def with_gradient(f, x: torch.Tensor, cotangent: torch.Tensor) -> Side:
@@ -53,3 +53,70 @@ def batched_bincount(scale: int) -> Work:
         lambda: torch.vmap(lambda row: bincount(row, length=64))(ids),
         {"`vmap(torch.bincount)`": looped},
     )
+
+
+@case("Segment max: 4M values, 1,000 segments, forward and backward", target=3)
+def segment_max(scale: int) -> Work:
+    ids, x = torch.randint(1000, (4_000_000 * scale,)), torch.randn(4_000_000 * scale)
+    lowest, cotangent = torch.full((1000,), -torch.inf), torch.randn(1000)
+
+    def side(f):
+        return with_gradient(f, x, cotangent)
+
+    return Work(
+        side(lambda x: segment_reduce(x, ids, "max", 1000)),
+        {'`scatter_reduce("amax")`': side(lambda x: lowest.scatter_reduce(0, ids, x, "amax"))},
+    )
+
+
+def rows_in_segments(reduce: str, scale: int) -> Work:
+    """Rows of 64, against the same formula on each of torch's two pairs of kernels."""
+    count, size = 500_000 * scale, 50_000 * scale
+    ids, x = torch.randint(size, (count,)), torch.randn(count, 64)
+    index = ids[:, None].expand(count, 64)
+    cotangent = torch.randn(count if reduce == "softmax" else size, 64)
+
+    def ours(x):
+        if reduce == "softmax":
+            return segment_softmax(x, ids, size)
+        return segment_reduce(x, ids, reduce, size)
+
+    def plain(add, spread):
+        def f(x):
+            if reduce == "softmax":
+                top = x.new_full((size, 64), -torch.inf).scatter_reduce_(
+                    0, index, x.detach(), "amax"
+                )
+                x = (x - spread(top)).exp_()
+            sums = add(x.new_zeros(size, 64), x)
+            if reduce == "mean":
+                return sums / torch.bincount(ids, minlength=size).clamp(min=1)[:, None]
+            return x / spread(sums) if reduce == "softmax" else sums
+
+        return with_gradient(f, x, cotangent)
+
+    baselines = {
+        "`index_add`": plain(
+            lambda z, x: z.index_add_(0, ids, x), lambda y: y.index_select(0, ids)
+        ),
+        "`scatter_add`": plain(
+            lambda z, x: z.scatter_add_(0, index, x), lambda y: y.gather(0, index)
+        ),
+    }
+    too_large = reduce == "softmax" and scale > 1
+    return Work(with_gradient(ours, x, cotangent), {} if too_large else baselines)
+
+
+@case("Segment sum: 500k rows of 64, 50k segments, forward and backward", target=1)
+def rows_sum(scale: int) -> Work:
+    return rows_in_segments("sum", scale)
+
+
+@case("Segment mean of the same", target=1)
+def rows_mean(scale: int) -> Work:
+    return rows_in_segments("mean", scale)
+
+
+@case("Segment softmax of the same", target=1)
+def rows_softmax(scale: int) -> Work:
+    return rows_in_segments("softmax", scale)

@@ -38,6 +38,11 @@ class Axis(NamedTuple):
     def patches(self) -> int:
         return (self.padded - self.span) // self.step + 1
 
+    @property
+    def overlap(self) -> int:
+        """The most patches whose spans share a position."""
+        return min(self.patches, (self.span + self.step - 1) // self.step)
+
     def windows(self, x: Tensor, dim: int) -> Tensor:
         """A view of the patches of `x`, whose `dim` is this axis, already padded."""
         view = x.unfold(dim, self.span, self.step)
@@ -86,7 +91,7 @@ def axes_of(
     dims = resolve_dims(dim, len(shape))
     sizes, steps = per_dim(size, len(dims), "size"), per_dim(step, len(dims), "step")
     dilations = per_dim(dilation, len(dims), "dilation")
-    paddings = _padding_entries(padding, len(dims), nested=is_sequence(dim))
+    paddings = _padding_entries(padding, len(dims), nested=_is_sequence(dim))
     axes = []
     for i, d in enumerate(dims):
         bare = Axis(d, shape[d], sizes[i], steps[i], dilations[i], 0, 0)
@@ -107,13 +112,17 @@ def axes_of(
     return axes
 
 
-def is_sequence(value: object) -> bool:
+def _is_sequence(value: object) -> bool:
     return isinstance(value, tuple | list | range)
+
+
+def entries(dim: Any) -> list[Any]:
+    return list(dim) if _is_sequence(dim) else [dim]
 
 
 def resolve_dims(dim: Any, ndim: int, of: str = "the input") -> list[int]:
     """`dim` as a list of different positions in `range(ndim)`."""
-    dims = [resolve_dim(d, ndim, of=of) for d in (dim if is_sequence(dim) else [dim])]
+    dims = [resolve_dim(d, ndim, of=of) for d in entries(dim)]
     if len(set(dims)) < len(dims):
         raise ValueError(f"dim={dim} names a dim of {of} twice; name each of its {ndim} dims once")
     return dims
@@ -121,12 +130,12 @@ def resolve_dims(dim: Any, ndim: int, of: str = "the input") -> list[int]:
 
 def per_dim(value: Any, count: int, name: str) -> list[int]:
     """`value` as `count` positive ints."""
-    entries = _one_each(value, count, name) if is_sequence(value) else [value] * count
-    return [as_int(entry, name, minimum=1) for entry in entries]
+    each = _one_each(value, count, name) if _is_sequence(value) else [value] * count
+    return [as_int(entry, name, minimum=1) for entry in each]
 
 
 def as_shape(shape: Any) -> list[int]:
-    if not is_sequence(shape):
+    if not _is_sequence(shape):
         raise TypeError(f"shape must be a tuple of ints such as x.shape, got {describe(shape)}")
     return [as_int(extent, "each entry of shape", minimum=0) for extent in shape]
 
@@ -146,7 +155,7 @@ def _one_each(values: Any, count: int, name: str, hint: str = "") -> list[Any]:
 
 
 def _padding_entries(padding: Any, count: int, nested: bool) -> list[Any]:
-    if not is_sequence(padding) or (not nested and len(padding) != 1):
+    if not _is_sequence(padding) or (not nested and len(padding) != 1):
         return [padding] * count
     return _one_each(padding, count, "padding", ", nesting pairs as ((before, after), ...)")
 
@@ -160,8 +169,8 @@ def _margins(axis: Axis, entry: Any) -> tuple[int, int]:
             return total // 2, total - total // 2
         if entry == "cover":
             return 0, span - extent if span > extent else (span - extent) % step
-    elif not is_sequence(entry) or len(entry) == 2:
-        before, after = entry if is_sequence(entry) else (entry, entry)
+    elif not _is_sequence(entry) or len(entry) == 2:
+        before, after = entry if _is_sequence(entry) else (entry, entry)
         return as_int(before, "padding", minimum=0), as_int(after, "padding", minimum=0)
     raise ValueError(
         f'an entry of padding must be an int, (before, after), "same" or "cover", got {entry!r}'

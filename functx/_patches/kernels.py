@@ -5,6 +5,7 @@ view of short runs is slow too. So the adjoint scatters through one flat index t
 share. Plain autograd pairs it with the view; short runs and transforms gather through that index.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from functx._core.checks import accumulation_dtype
 from functx._core.private import is_traced
-from functx._core.private_bins import may_be_differentiated, only_autograd
+from functx._core.private_bins import is_observed, may_be_differentiated, only_autograd
 from functx._patches.geometry import Axis
 
 _LONG_RUN = 4  # Reading a view of shorter runs of adjacent elements costs more than a copy does.
@@ -26,13 +27,31 @@ def pad(x: Tensor, axes: Sequence[Axis], mode: str) -> Tensor:
     axes = [axis for axis in axes if axis.padded != axis.extent]
     if mode != "constant":
         for axis in axes:
-            x = x[(slice(None),) * axis.dim + (axis.sources(mode, x.device),)]
+            x = take(x, axis.dim, axis.sources(mode, x.device))
         return x
     margins = [0] * (2 * x.ndim)
     for axis in axes:
         at = 2 * (x.ndim - 1 - axis.dim)
         margins[at], margins[at + 1] = axis.before, axis.after
     return F.pad(x, margins) if axes else x
+
+
+def crop(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """`x` without its padding."""
+    for axis in axes:
+        if axis.padded != axis.extent:
+            x = x.narrow(axis.dim, axis.before, axis.extent)
+    return x
+
+
+def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`index_select`, whose batched backward pass the compiler gets wrong."""
+    return x[(slice(None),) * dim + (index,)]
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in the type in which its gradient is to be summed."""
+    return x.to(accumulation_dtype(x.dtype)) if may_be_differentiated(x) else x
 
 
 def extract(x: Tensor, axes: Sequence[Axis]) -> Tensor:
@@ -50,6 +69,8 @@ def overlap_add(patches: Tensor, axes: Sequence[Axis]) -> Tensor:
     patches = patches.to(accumulation_dtype(patches.dtype))
     if not axes:
         return patches
+    if _has_long_runs(patches, axes):
+        return _add_disjoint_groups(patches, axes)
     ordered = _in_order(axes)
     dims, others = [axis.dim for axis in ordered], patches.ndim - 2 * len(axes)
     trailing = list(range(others, others + len(axes)))
@@ -80,6 +101,28 @@ class _View(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
         return overlap_add(cotangent, ctx.axes).to(cotangent.dtype), None
+
+
+def _has_long_runs(patches: Tensor, axes: Sequence[Axis]) -> bool:
+    """Whether a few vectorised additions in place can stand for the scatter."""
+    if is_observed() or may_be_differentiated(patches):
+        return False
+    inner, groups = _in_order(axes)[-1], math.prod([axis.overlap for axis in axes])
+    return inner.size >= 16 and inner.dilation == 1 and patches.numel() >= 2**12 * groups
+
+
+def _add_disjoint_groups(patches: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """Patches that are `overlap` positions apart do not meet, so they can be added at once."""
+    shape = list(patches.shape[: -len(axes)])
+    for axis in axes:
+        shape[axis.dim] = axis.padded
+    x = patches.new_zeros(shape)
+    places, group = _view(x, axes), [slice(None)] * len(shape)
+    for firsts in itertools.product(*[range(axis.overlap) for axis in axes]):
+        for axis, first in zip(axes, firsts, strict=True):
+            group[axis.dim] = slice(first, None, axis.overlap)
+        places[tuple(group)].add_(patches[tuple(group)])
+    return x
 
 
 def _gather(x: Tensor, axes: Sequence[Axis]) -> Tensor:

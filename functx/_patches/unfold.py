@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from functx._core.checks import TensorLike, accumulation_dtype, as_tensor
+from functx._core.checks import TensorLike, as_tensor
 from functx._core.private_bins import may_be_differentiated
 from functx._patches.geometry import Axis, Ints, Padding, as_shape, axes_of
-from functx._patches.kernels import extract, pad
+from functx._patches.kernels import extract, pad, widened
 from functx._patches.numbers import factor_dtype
 from functx._patches.scale_grad import rescaled
 
@@ -54,7 +54,7 @@ def unfold(
     x = as_tensor(x, "x")
     axes = axes_of(x.shape, dim, size, step, dilation, padding, padding_mode)
     # Padding that copies elements sums their gradients.
-    wide = _widened(x) if padding_mode != "constant" else x
+    wide = widened(x) if padding_mode != "constant" else x
     return extract(pad(wide, axes, padding_mode), axes).to(x.dtype)
 
 
@@ -81,9 +81,9 @@ def normalized_unfold(
     """
     x = as_tensor(x, "x")
     axes = axes_of(x.shape, dim, size, step, dilation, padding, padding_mode)
-    wide = _widened(x)
+    wide = widened(x)
     if may_be_differentiated(x):
-        counts = counts_of(axes, x.ndim, padding_mode, x.device)
+        counts = _counts(axes, x.ndim, padding_mode, x.device)
         wide = rescaled(wide, counts.clamp(min=1).to(factor_dtype(x)).reciprocal())
     return extract(pad(wide, axes, padding_mode), axes).to(x.dtype)
 
@@ -111,19 +111,12 @@ def patch_counts(
     """
     shape = as_shape(shape)
     axes = axes_of(shape, dim, size, step, dilation, padding, padding_mode)
-    return counts_of(
-        axes, len(shape), padding_mode, None if device is None else torch.device(device)
-    )
+    return _counts(axes, len(shape), padding_mode, None if device is None else torch.device(device))
 
 
-def counts_of(axes: Sequence[Axis], ndim: int, mode: str, device: torch.device | None) -> Tensor:
+def _counts(axes: Sequence[Axis], ndim: int, mode: str, device: torch.device | None) -> Tensor:
     """The outer product of the counts along each axis."""
     counts = torch.ones([1] * ndim, dtype=torch.int64, device=device)
     for axis in axes:
         counts = counts * axis.counts(mode, device).view(axis.extent, *[1] * (ndim - 1 - axis.dim))
     return counts
-
-
-def _widened(x: Tensor) -> Tensor:
-    """`x` in the type in which its gradient is to be summed."""
-    return x.to(accumulation_dtype(x.dtype)) if may_be_differentiated(x) else x

@@ -76,3 +76,55 @@ def geometries(draw):
         entries.append((d - len(shape) * draw(st.booleans()), size, step, dilation, padding))
     names = ("dim", "size", "step", "dilation", "padding")
     return shape, dict(zip(names, zip(*entries, strict=True), strict=True))
+
+
+def window_of(window, sizes):
+    if isinstance(window, torch.Tensor):
+        return window
+    weights = torch.ones((), dtype=torch.float64)
+    for k in sizes:
+        profile = {
+            None: torch.ones(k, dtype=torch.float64),
+            "hann": torch.hann_window(2 * k, dtype=torch.float64)[1::2],
+            "gaussian": torch.signal.windows.gaussian(k, std=k / 8, dtype=torch.float64),
+        }[window]
+        weights = weights[..., None] * profile
+    return weights
+
+
+def fold(patches, shape, dim, step=1, *, dilation=1, padding=0, reduce="sum", window=None):
+    sizes = tuple(patches.shape[len(shape) :])
+    source = sources(shape, dim, sizes, step, dilation=dilation, padding=padding).flatten()
+    lands = source == torch.arange(1, math.prod(shape) + 1)[:, None]
+
+    def summed(values):
+        return torch.where(lands, values.flatten(), 0).sum(1).view(shape)
+
+    if reduce == "sum":
+        return summed(patches)
+    weights = window_of(window, sizes).expand(patches.shape)
+    total = summed(weights)
+    return torch.where(total == 0, 0, summed(patches * weights) / torch.where(total == 0, 1, total))
+
+
+def patchwise(f, dim, size, step, *, padding_mode="constant", window=None):
+    """`dim`, `size` and `step` are tuples."""
+
+    def tiled(x):
+        options = {"padding": "cover", "padding_mode": padding_mode}
+        patches = unfold(x, dim, size, step, **options)
+        dims, results = [d % x.ndim for d in dim], []
+        grid = [patches.shape[d] for d in dims]
+        patches = patches.movedim(dims, list(range(len(dims))))
+        contents = list(range(-len(dims), 0))
+        for at in itertools.product(*map(range, grid)):
+            results.append(f(patches[at].movedim(contents, dims)).movedim(dim, contents))
+        y = torch.stack(results).unflatten(0, grid)
+        dims = [d % results[0].ndim for d in dim]
+        y = y.movedim(list(range(len(dims))), dims)
+        shape = list(y.shape[: -len(dims)])
+        for d in dim:
+            shape[d] = x.shape[d]
+        return fold(y, shape, dim, step, padding="cover", reduce="mean", window=window)
+
+    return tiled

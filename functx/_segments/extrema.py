@@ -1,0 +1,101 @@
+"""The largest and smallest entry of each segment, and where it is."""
+
+import math
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from functx._core.private import is_batched, running_transforms
+from functx._core.private_bins import is_observed, may_be_differentiated
+from functx._segments.segments import Segments
+
+Which: TypeAlias = Literal["amax", "amin"]
+
+_BLOCK = 32  # The entries that are ruled out together in the search for winners.
+
+
+def worst(dtype: torch.dtype, which: Which) -> float:
+    """The value that beats no other, which an empty segment gives."""
+    if dtype == torch.bool:
+        return which == "amin"
+    if dtype.is_floating_point:
+        return -math.inf if which == "amax" else math.inf
+    return torch.iinfo(dtype).min if which == "amax" else torch.iinfo(dtype).max
+
+
+def best(x: Tensor, segments: Segments, which: Which = "amax") -> Tensor:
+    """The extreme of each segment, with no derivative."""
+    return segments.reduce_values(x, which, worst(x.dtype, which))
+
+
+def extreme(x: Tensor, segments: Segments, which: Which) -> Tensor:
+    """The extreme of each segment, with the derivative of the mean of the entries that reach it."""
+    top = best(x, segments, which)
+    if not may_be_differentiated(x):
+        return top
+    if _has_few_winners(x, segments):
+        return _from_winners_alone(x, segments, top, which)
+    rivals = segments.spread(top)
+    lost = x < rivals if which == "amax" else x > rivals
+    wins = torch.where(lost, 0, x.new_ones(()))
+    offsets = torch.where(lost, 0, _finite(rivals) - x)
+    return _mean_of_winners(top, segments.sum(offsets), segments.sum(wins))
+
+
+def position(x: Tensor, segments: Segments, which: Which) -> Tensor:
+    """The first position along `dim` of each extreme, or -1. As in torch, a NaN beats all."""
+    x, length = x.detach(), x.shape[segments.dim]
+    won = (x == segments.spread(best(x, segments, which))) | x.isnan()
+    along = torch.arange(length, device=x.device).view(length, *[1] * (x.ndim - 1 - segments.dim))
+    first = segments.reduce_values(torch.where(won, along, length), "amin", length)
+    return torch.where(first == length, -1, first)
+
+
+def _mean_of_winners(top: Tensor, offsets: Tensor, winners: Tensor) -> Tensor:
+    """`top` again, bit for bit, from the summed distances of its winners below `_finite(top)`."""
+    # Every entry ties with a NaN, and gets a NaN gradient as it does from `amax`.
+    share = torch.where(top.isnan(), top, winners.clamp(min=1))
+    return torch.where(winners == 0, top, _finite(top) - offsets / share)
+
+
+def _finite(top: Tensor) -> Tensor:
+    return top.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _has_few_winners(x: Tensor, segments: Segments) -> bool:
+    """Whether segments are long on average, and a shape may depend on the values."""
+    return (
+        not is_observed()
+        and x.shape[segments.dim] >= _BLOCK * segments.size
+        and x.numel() > 0
+        and not (x.is_meta or is_batched(x) or is_batched(segments.ids))
+        and all(transform.kind != "Functionalize" for transform in running_transforms())
+    )
+
+
+def _from_winners_alone(x: Tensor, segments: Segments, top: Tensor, which: Which) -> Tensor:
+    """`extreme`, differentiated through only the entries that reach `top`."""
+    lost = segments.spread(top).contiguous()
+    if running_transforms():  # An outer forward pass has no rule for comparing in place.
+        lost = lost > x if which == "amax" else lost < x
+    else:  # With a float result the comparison is vectorised.
+        lost = lost.gt_(x.detach()) if which == "amax" else lost.lt_(x.detach())
+    at = _zeros_of(lost.view(-1))
+
+    length, inner = x.shape[segments.dim], math.prod(x.shape[segments.dim + 1 :])
+    ids = segments.ids[at // inner % length] if segments.ids.ndim == 1 else segments.ids.take(at)
+    bins = (at // (length * inner) * segments.size + ids) * inner + at % inner
+    winners, top_of = Segments(bins, top.numel(), 0), top.flatten()
+    offsets = winners.spread(_finite(top_of)) - x.flatten().gather(0, at)
+    return _mean_of_winners(top_of, winners.sum(offsets), winners.counts(1)).view(top.shape)
+
+
+def _zeros_of(flags: Tensor) -> Tensor:
+    """The positions of the few zeros among ones. `nonzero` alone would visit each entry twice."""
+    whole = len(flags) // _BLOCK * _BLOCK
+    blocks = flags[:whole].view(-1, _BLOCK)
+    suspects = (blocks.amin(1) == 0).nonzero().squeeze(1)
+    row, column = (blocks[suspects] == 0).nonzero().unbind(1)
+    rest = (flags[whole:] == 0).nonzero().squeeze(1)
+    return torch.cat([suspects[row] * _BLOCK + column, whole + rest])

@@ -1,0 +1,41 @@
+"""The mean, variance and standard deviation of each segment."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from functx._segments.extrema import best
+from functx._segments.segments import Segments
+
+
+def mean(x: Tensor, segments: Segments) -> Tensor:
+    """0 for an empty segment."""
+    return segments.sum(x) / segments.counts(x.ndim).clamp(min=1)
+
+
+def variance(x: Tensor, segments: Segments, correction: float) -> Tensor:
+    """0 for a segment of at most `correction` entries."""
+    if x.is_complex():
+        return variance(x.real, segments, correction) + variance(x.imag, segments, correction)
+    counts, top = segments.counts(x.ndim), best(x, segments)
+    short = too_short(counts, correction)
+    undefined = (top == -math.inf) & ~short
+    # Measured from one of its own entries, a segment loses no digits to a large mean, and a
+    # constant one has a spread of exactly 0.
+    x = torch.where(segments.spread(short | undefined), 0, x - segments.spread(top))
+    deviations = x - segments.spread(segments.sum(x) / counts.clamp(min=1))
+    freedom = torch.where(short, 1, counts.to(x.dtype) - correction)
+    return torch.where(undefined, math.nan, segments.sum(deviations * deviations) / freedom)
+
+
+def deviation(x: Tensor, segments: Segments, correction: float) -> Tensor:
+    """The root of `variance`, with a derivative of 0 where that is 0."""
+    squared = variance(x, segments, correction)
+    flat = squared == 0
+    return torch.where(flat, 0, torch.where(flat, 1, squared).sqrt())
+
+
+def too_short(counts: Tensor, correction: float) -> Tensor:
+    """Which segments have no variance."""
+    return counts <= math.floor(max(correction, 0))

@@ -1,0 +1,42 @@
+"""The product of each segment, with derivatives that hold at zeros."""
+
+import torch
+from torch import Tensor
+
+from functx._core.private import is_traced, outside_transforms, whole_batch
+from functx._core.private_bins import may_be_differentiated
+from functx._segments.segments import Segments
+
+
+def product(x: Tensor, segments: Segments) -> Tensor:
+    """A tree of multiplications, since any formula that divides by an entry fails at a zero."""
+    if not may_be_differentiated(x):
+        return segments.reduce_values(x, "prod", 1)
+    dim, length = segments.dim, x.shape[segments.dim]
+    if length == 0:
+        return segments.sum(x) + 1
+    ids, order = segments.aligned(segments.ids, x.ndim).sort(dim=dim, stable=True)
+    x = x.gather(dim, order.expand(x.shape))
+    counts = segments.counts(x.ndim)
+    starts = counts.cumsum(dim) - counts
+    along = torch.arange(length, device=x.device).view(length, *[1] * (x.ndim - 1 - dim))
+    rank, count = along - starts.gather(dim, ids), counts.gather(dim, ids)
+
+    # After each round, an entry whose rank is a multiple of `2 * gap` holds the product of that
+    # many entries from itself on. Masking both sides keeps an `inf` out of other derivatives.
+    gap, longest = 1, _longest(counts, length)
+    while gap < longest:
+        joins = (rank & (2 * gap - 1) == 0) & (rank + gap < count)
+        x = torch.where(joins, x * torch.where(joins, x.roll(-gap, dim), 1), x)
+        gap *= 2
+    shape = [segments.size if d == dim else extent for d, extent in enumerate(x.shape)]
+    return torch.where(counts == 0, 1, x.gather(dim, starts.clamp(max=length - 1).expand(shape)))
+
+
+def _longest(counts: Tensor, length: int) -> int:
+    """A bound on the length of any segment of the whole batch."""
+    if is_traced() or counts.is_meta:
+        return length
+    counts = whole_batch(counts)
+    with outside_transforms():
+        return int(counts.max()) if counts.numel() else 0

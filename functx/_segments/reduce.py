@@ -1,0 +1,197 @@
+"""Reductions and softmax over the entries that share an id."""
+
+import math
+from numbers import Complex, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functx._core.checks import (
+    TensorLike,
+    accumulation_dtype,
+    as_indices,
+    as_tensor,
+    describe,
+    is_inexact,
+    resolve_dim,
+)
+from functx._segments import exponentials, extrema, moments
+from functx._segments.arguments import Names, partition, sum_dtype
+from functx._segments.product import product
+from functx._segments.segments import Segments
+
+_NAMES = Names(ids="ids", size="num_segments")
+_REDUCTIONS = ("sum", "mean", "prod", "max", "min", "logsumexp", "var", "std", "argmax", "argmin")
+_ORDERINGS = ("max", "min", "argmax", "argmin")
+
+
+def segment_reduce(
+    data: TensorLike,
+    /,
+    ids: TensorLike,
+    reduce: str = "sum",
+    num_segments: int | None = None,
+    *,
+    dim: int = 0,
+    ignore_index: int | None = None,
+    fill_value: complex | None = None,
+    correction: float = 1,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Reduce the entries of `data` that share an id.
+
+    Segment `i` is torch's own reduction of `data[ids == i]` along `dim`, in value and derivative.
+    `"max"` and `"min"` are `amax` and `amin`, so ties share the gradient. `"argmax"` and `"argmin"`
+    give the first such position in `data`. No NaN reaches a gradient from a segment that is empty,
+    too short for `correction`, constant, or all `-inf`.
+
+    Example:
+        >>> data, ids = torch.tensor([1.0, 5.0, 3.0]), [0, 2, 0]
+        >>> segment_reduce(data, ids, "mean")
+        tensor([2., 0., 5.])
+        >>> segment_reduce(data, ids, "argmax")
+        tensor([ 2, -1,  1])
+
+    Args:
+        data: The values.
+        ids: Integers in any order, either 1-D along `dim` or shaped like `data`.
+        reduce: One of `sum mean prod max min logsumexp var std argmax argmin`.
+        num_segments: The extent of the result along `dim`. By default it is the largest id of the
+            whole batch, a vmapped one included, plus one.
+        dim: The dim of `data` to reduce.
+        ignore_index: An id whose entries are left out.
+        fill_value: The number for a segment that is empty or too short. By default it is 0 (sum,
+            mean, var, std), 1 (prod), `-inf` (max, logsumexp), `inf` (min), the dtype's limit for
+            integers, or -1 (argmax, argmin).
+        correction: What `"var"` and `"std"` subtract from a segment's length.
+        dtype: The type to reduce in and return, as in `torch.sum`. Positions are always int64.
+
+    Raises:
+        TypeError: If the ids are not integers, or the reduction is not defined for the dtype.
+        IndexError: If `dim`, or an id other than `ignore_index`, is out of range.
+        ValueError: If `reduce` is unknown, `ids` has the wrong shape, the result cannot hold
+            `fill_value`, or it would not fit in the device's memory.
+    """
+    if not isinstance(reduce, str) or reduce not in _REDUCTIONS:
+        raise ValueError(f"reduce must be one of {_REDUCTIONS}, got {describe(reduce)}")
+    if not isinstance(correction, int | float | Real):
+        raise TypeError(f"correction must be a number such as 0 or 1, got {describe(correction)}")
+    if not -math.inf < correction < math.inf:
+        raise ValueError(f"correction must be finite, got {correction}")
+    data, ids, dim = _aligned_arguments(data, ids, dim)
+    dtype = _working_dtype(data.dtype, reduce, dtype)
+    x = data.to(dtype).to(accumulation_dtype(dtype))
+    segments, ignored = partition(x, ids, dim, num_segments, ignore_index, _NAMES)
+    if ignored is not None and reduce not in ("sum", "mean"):  # An ignored NaN must get gradient 0.
+        x = x.masked_fill(segments.aligned(ignored, x.ndim), 0)
+
+    result = _reduced(x, segments, reduce, correction)
+    result = result.to(dtype) if is_inexact(result.dtype) and not dtype.is_complex else result
+    if fill_value is not None:
+        least = correction if reduce in ("var", "std") else 0
+        empty = moments.too_short(segments.counts(x.ndim), least)
+        result = result.masked_fill(empty, _fitting(fill_value, result.dtype))
+    return result if ignored is None else result.narrow(dim, 0, segments.size - 1).contiguous()
+
+
+def segment_softmax(
+    data: TensorLike,
+    /,
+    ids: TensorLike,
+    num_segments: int | None = None,
+    *,
+    dim: int = 0,
+    ignore_index: int | None = None,
+) -> Tensor:
+    """Normalise the entries of `data` that share an id, so that they sum to one.
+
+    The entries where `ids == i` become `data[ids == i].softmax(dim)`. Ignored entries, and those of
+    a segment that is all `-inf`, become 0. Arguments and errors are those of `segment_reduce`.
+
+    Example:
+        >>> segment_softmax(torch.tensor([1.0, 7.0, 1.0]), [0, 1, 0])
+        tensor([0.5000, 1.0000, 0.5000])
+    """
+    data = as_tensor(data, "data")
+    if not data.is_floating_point():
+        raise TypeError(
+            f"data must be floating point, got {describe(data)}; convert it with .float()"
+        )
+    x, ids, dim = _aligned_arguments(data.to(accumulation_dtype(data.dtype)), ids, dim)
+    segments, ignored = partition(x, ids, dim, num_segments, ignore_index, _NAMES)
+    if ignored is None:
+        y = exponentials.softmax(x, segments)
+    else:
+        y = exponentials.softmax(
+            x.masked_fill(segments.aligned(ignored, x.ndim), -math.inf), segments
+        )
+    return (y if data.ndim else y.squeeze(0)).to(data.dtype)
+
+
+def _reduced(x: Tensor, segments: Segments, reduce: str, correction: float) -> Tensor:
+    if reduce in _ORDERINGS:
+        find = extrema.position if reduce.startswith("arg") else extrema.extreme
+        return find(x, segments, "amax" if reduce.endswith("max") else "amin")
+    if reduce in ("var", "std"):
+        return (moments.variance if reduce == "var" else moments.deviation)(x, segments, correction)
+    if reduce == "logsumexp":
+        return exponentials.logsumexp(x, segments)
+    if reduce == "prod":
+        return product(x, segments)
+    return moments.mean(x, segments) if reduce == "mean" else segments.sum(x)
+
+
+def _aligned_arguments(data: TensorLike, ids: TensorLike, dim: int) -> tuple[Tensor, Tensor, int]:
+    device = ids.device if isinstance(ids, Tensor) and not isinstance(data, Tensor) else None
+    data = as_tensor(data, "data", device)
+    ids = as_indices(ids, "ids", data.device)
+    if data.ndim == 0:  # One entry, as for torch's reductions.
+        data, ids = data.unsqueeze(0), ids if ids.ndim else ids.unsqueeze(0)
+    dim = resolve_dim(dim, data.ndim, of="data")
+    if ids.shape != (data.shape[dim : dim + 1] if ids.ndim == 1 else data.shape):
+        raise ValueError(
+            f"ids must have shape ({data.shape[dim]},), one id per entry along dim {dim}, or the "
+            f"shape {tuple(data.shape)} of data, got {describe(ids)}; check ids and dim"
+        )
+    return data, ids, dim
+
+
+def _working_dtype(given: torch.dtype, reduce: str, dtype: torch.dtype | None) -> torch.dtype:
+    """The type to which torch's own reduction converts its input."""
+    summed = sum_dtype(given, dtype)
+    if reduce in ("sum", "prod"):
+        return summed
+    chosen = given if dtype is None else dtype
+    if reduce in _ORDERINGS:
+        if chosen.is_complex:
+            raise TypeError(
+                f"reduce={reduce!r} cannot order {chosen} data; pass its .abs() or .real"
+            )
+    elif reduce == "logsumexp" and dtype is None and not is_inexact(given):
+        return torch.get_default_dtype()
+    elif not is_inexact(chosen):
+        raise TypeError(f"reduce={reduce!r} needs floats, got {chosen}; pass dtype=torch.float32")
+    return chosen
+
+
+def _fitting(fill_value: Any, dtype: torch.dtype) -> Any:
+    """`fill_value` as a Python number, if a tensor of `dtype` can hold it."""
+    if not isinstance(fill_value, int | float | Complex):
+        raise TypeError(f"fill_value must be a number, got {describe(fill_value)}")
+    real = isinstance(fill_value, int | float | Real)
+    value: Any = fill_value
+    if not real:
+        value, fits = complex(value), dtype.is_complex
+    elif is_inexact(dtype):
+        value = float(value)
+        fits = not torch.finfo(dtype).max < abs(value) < math.inf
+    else:
+        low, high = extrema.worst(dtype, "amax"), extrema.worst(dtype, "amin")
+        fits = low <= value <= high and value == int(value)
+        value = int(value) if fits else value
+    if not fits:
+        raise ValueError(
+            f"a {dtype} result cannot hold fill_value={fill_value}; use another value, or dtype="
+        )
+    return value

@@ -1,0 +1,291 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.func import functionalize, grad, hessian, jacfwd, jacrev, vmap
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+from functx._segments import extrema, segment_reduce, segment_softmax, segments
+from tests import nesting
+from tests.segments import plain
+
+INF, NAN = torch.inf, torch.nan
+SMOOTH = ["sum", "mean", "prod", "max", "min", "logsumexp", "var", "std"]
+ALL = [*SMOOTH, "argmax", "argmin"]
+IDS = torch.tensor([3, 0, 3, 1, 0, 3])  # Segment 1 has one entry, and segment 2 none.
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def double(values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def pair(reduce, num_segments, **options):
+    """functx's function and the plain one."""
+    if reduce == "softmax":
+        functions = segment_softmax, plain.segment_softmax
+    else:
+        functions = (partial(f, reduce=reduce) for f in (segment_reduce, plain.segment_reduce))
+    return [partial(f, num_segments=num_segments, **options) for f in functions]
+
+
+def assert_same_derivatives(f, oracle, x, ids, second=True):
+    """At exactly `x`, which the harness moves away from, in both modes and in plain autograd."""
+    f, oracle = (lambda x, g=g: g(x, ids) for g in (f, oracle))
+    assert_close(f(x), oracle(x), equal_nan=True)
+    assert_close(f(x.clone().requires_grad_()), oracle(x), equal_nan=True)
+    if f(x).is_floating_point():
+        wanted = jacrev(oracle)(x)
+        for jacobian in (jacrev(f)(x), jacfwd(f)(x), torch.autograd.functional.jacobian(f, x)):
+            assert_close(jacobian, wanted)
+        if second:
+            assert_close(hessian(f)(x), jacrev(jacrev(oracle))(x))
+
+
+@pytest.mark.parametrize("reduce", [*ALL, "softmax"])
+def test_is_lawful(reduce):
+    wrt = () if "arg" in reduce else None
+    x = randn(6) / 4  # The gradient of a saturated softmax is all cancellation in float32.
+    nesting.assert_lawful(*pair(reduce, 4), x, IDS, wrt=wrt, fullgraph=True)
+
+
+@pytest.mark.parametrize("reduce", ["max", "prod", "std", "softmax"])
+def test_nests_with_ids_shaped_like_the_data(reduce):
+    ids = torch.tensor([[0, 1, 0], [-1, 1, 1]])
+    f, oracle = pair(reduce, 2, dim=-1, ignore_index=-1)
+    nesting.assert_each_argument(f, oracle, randn(2, 3), ids)
+    nesting.assert_autograd(f, oracle, randn(2, 3), ids)
+
+
+def test_generates_code():
+    pairs = [pair(reduce, 4, ignore_index=1) for reduce in ("max", "prod", "std", "softmax")]
+    f, oracle = (lambda x, ids, at=at: [p[at](x, ids) for p in pairs] for at in (0, 1))
+    nesting.assert_generates_code(f, oracle, randn(6, 2), IDS, fullgraph=True)
+
+
+@pytest.mark.parametrize("reduce", [*ALL, "softmax"])
+@settings(max_examples=15)
+@given(data=st.data())
+def test_ties_and_zeros_match_the_loop(reduce, data):
+    shape = data.draw(st.sampled_from([(1,), (7,), (5, 2), (2, 3, 2)]))
+    dim = data.draw(st.integers(-len(shape), len(shape) - 1))
+    generator = torch.Generator().manual_seed(data.draw(st.integers(0, 1000)))
+    x = torch.randint(-1, 3, shape, generator=generator).double()
+    ids = torch.randint(
+        3, shape if data.draw(st.booleans()) else (shape[dim],), generator=generator
+    )
+    options = {"dim": dim, "ignore_index": data.draw(st.sampled_from([None, 0, 2]))}
+    if reduce != "softmax":
+        options["fill_value"] = data.draw(st.sampled_from([None, 7]))
+        options["correction"] = data.draw(st.sampled_from([1, 0, 1.5, 2, -1]))
+    f, oracle = pair(reduce, 3, **options)
+    if reduce == "std":  # In forward mode and at second order, torch has NaN at zero spread.
+        assert_close(f(x, ids), oracle(x, ids))
+        assert_close(jacfwd(f)(x, ids), jacrev(oracle)(x, ids))
+        assert hessian(f)(x, ids).isfinite().all()
+    else:
+        assert_same_derivatives(f, oracle, x, ids)
+
+
+@pytest.mark.parametrize("reduce", [*ALL, "softmax"])
+def test_infinities_and_nans_stay_in_their_segments(reduce):
+    x = double([1, 2, -INF, 3, -INF, -INF, INF, 1, NAN, 4, NAN, INF, NAN])
+    ids = torch.tensor([0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 4, 5, -1])
+    f, oracle = pair(reduce, 7, ignore_index=-1)
+    for tracked in (False, True):
+        assert_close(f(x.clone().requires_grad_(tracked), ids), oracle(x, ids), equal_nan=True)
+    if "arg" not in reduce:
+        got, wanted = (grad(lambda x, g=g: g(x, ids)[0])(x) for g in (f, oracle))
+        assert_close(got[:2], wanted[:2])
+        assert got[-1] == 0
+
+
+@pytest.mark.parametrize("reduce", [*SMOOTH, "softmax"])
+def test_degenerate_segments_put_no_nan_in_a_gradient(reduce):
+    x, ids = double([-INF, -INF, 0.1, 0.1, 0.1, 5, -INF]), [0, 0, 2, 2, 2, 3, 4]
+    f = pair(reduce, 6)[0]
+    assert not grad(lambda x: f(x, ids).sum())(x).isnan().any()
+    assert not torch.autograd.grad(f(x.requires_grad_(), ids).sum(), x)[0].isnan().any()
+
+
+@pytest.mark.parametrize("reduce", ["max", "min", "logsumexp", "softmax"])
+def test_a_masked_entry_gets_the_derivative_from_torch(reduce):
+    x, ids = double([-INF, 1, 2, 0]), torch.tensor([0, 0, 0, 1])
+    assert_same_derivatives(*pair(reduce, 2), x, ids, second=False)
+
+
+def test_sum_under_vmap():
+    got = vmap(segment_reduce, (0, None))(torch.tensor([[1, 2, 3], [6, 5, 4]]), [0, 1, 0])
+    assert got.tolist() == [[4, 2], [10, 5]]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_ties_share_the_gradient(sign):
+    got = grad(lambda x: sign * segment_reduce(x, [0, 0, 1, 1], "max").sum())(double([0, -1, 4, 4]))
+    assert (sign * got).tolist() == [1, 0, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("reduce", ["max", "min"])
+@pytest.mark.parametrize("full_ids", [False, True])
+def test_long_segments_are_differentiated_through_their_winners(reduce, full_ids, monkeypatch):
+    calls, search = [], extrema._zeros_of
+    monkeypatch.setattr(extrema, "_zeros_of", lambda flags: calls.append(1) or search(flags))
+    x = torch.randint(-9, 9, (2, 101, 2)).double()
+    x[0, -1], x[1, :, 0] = double([INF, -INF]), -INF
+    ids = torch.randint(2, x.shape if full_ids else (101,)) * 2
+    f, oracle = pair(reduce, 3, dim=1)
+    assert_same_derivatives(f, oracle, x, ids, second=False)
+    assert len(calls) > 3
+    calls.clear()
+    with FlopCounterMode(display=False):  # A tracer must see a pattern that holds for other values.
+        f(x.requires_grad_(), ids)
+    grad(functionalize(lambda x: f(x, ids).sum()))(x)
+    assert not calls
+
+
+def test_the_search_for_winners_nests():
+    ids = torch.arange(66) % 2
+    f, oracle = pair("max", 2)
+    nesting.assert_nests(f, oracle, randn(66), ids, depth=2)
+    nesting.assert_autograd(f, oracle, randn(66), ids)
+
+
+@pytest.mark.parametrize("copies", [1, 40])
+def test_max_keeps_signed_zeros_and_nans(copies):
+    x, ids = torch.tensor([-0.0, -1, NAN, 1]).repeat(copies), torch.tensor([0, 0, 1, 1] * copies)
+    y = segment_reduce(x.requires_grad_(), ids, "max")
+    assert y[0].signbit() and y[1].isnan()
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0].isnan(), ids == 1)
+
+
+def test_many_long_rows_are_summed_in_sorted_order(monkeypatch):
+    calls, summed = [], segments._sum_sorted_rows
+    monkeypatch.setattr(segments, "_sum_sorted_rows", lambda *a: calls.append(1) or summed(*a))
+    x, ids = torch.randn(2**15, 4, 4, requires_grad=True), torch.randint(1, 10**4, (2**15,))
+    got = segment_reduce(x, ids, num_segments=10**4 + 5).mul_(2)
+    assert_close(got, 2 * torch.zeros_like(got).index_add(0, ids, x))
+    assert_close(torch.autograd.grad(got, x, got)[0], 2 * got[ids])
+    assert calls
+
+
+def test_softmax_works_in_place_under_plain_autograd():
+    f, oracle = (partial(g, ids=IDS) for g in pair("softmax", 4))
+    x = randn(6, 2).requires_grad_()
+    assert f(x).grad_fn.name() == "_SoftmaxInPlaceBackward"
+    jacobian = partial(torch.autograd.functional.jacobian, inputs=x, vectorize=True)
+    assert_close(jacobian(f), jacobian(oracle))
+
+
+@pytest.mark.parametrize("reduce", ["var", "std"])
+def test_a_large_mean_costs_no_digits(reduce):
+    x, ids = 1e6 + torch.randn(20_000), torch.arange(20_000) % 2
+    wanted = getattr(x.double().view(-1, 2), reduce)(0).float()
+    assert_close(segment_reduce(x, ids, reduce), wanted, rtol=1e-4, atol=0)
+    assert segment_reduce(torch.full((999,), 0.1), [0] * 999, reduce) == 0
+
+
+def test_half_precision_is_summed_in_float32_both_ways():
+    x, ids = torch.ones(600, dtype=torch.bfloat16), [0] * 600
+    assert (segment_reduce(x, ids), segment_reduce(x, ids, "mean")) == (600, 1)
+    assert_close(segment_softmax(x, ids), x / 600)
+    assert grad(lambda x: segment_softmax(x, ids).sum())(x).abs().max() < 1e-7
+    assert segment_reduce([2.0**24] + [1.0] * 8, [0] * 9, dtype=torch.float64) == 16777224
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.complex128], ids=str)
+@pytest.mark.parametrize("reduce", ALL)
+def test_other_dtypes_follow_torch(dtype, reduce):
+    x = (
+        torch.randn(5, dtype=dtype)
+        if dtype.is_complex
+        else torch.tensor([3, 0, 200, 200, 9]).to(dtype)
+    )
+    ordered = reduce.endswith(("max", "min"))
+    if ordered if dtype.is_complex else reduce in ("mean", "var", "std"):
+        with pytest.raises(TypeError, match=f"reduce='{reduce}'"):
+            segment_reduce(x, [0] * 5, reduce)
+    else:
+        own = x.byte() if "arg" in reduce and dtype == torch.bool else x
+        wanted = getattr(own, {"max": "amax", "min": "amin"}.get(reduce, reduce))(0)
+        assert_close(segment_reduce(x, [0] * 5, reduce)[0], wanted)
+
+
+def test_integer_limits_fill_empty_segments():
+    x = torch.tensor([-128, 127], dtype=torch.int8)
+    assert segment_reduce(x, [0, 2], "max").tolist() == [-128, -128, 127]
+    assert segment_reduce(x, [0, 2], "min").tolist() == [-128, 127, 127]
+    assert segment_reduce(x, [0, 2], "max", fill_value=0).tolist() == [-128, 0, 127]
+    assert segment_reduce(x, [0, 2], "argmax").tolist() == [0, -1, 1]
+    assert segment_reduce([2**62 + 1], [0], "max").item() == 2**62 + 1
+    assert segment_reduce(x, [0, 0], "mean", dtype=torch.float32) == -0.5
+
+
+@pytest.mark.parametrize("reduce", ALL)
+def test_empty_and_zero_dimensional_data(reduce):
+    f, oracle = pair(reduce, 2)
+    for tracked in (False, True):
+        nothing = randn(0).requires_grad_(tracked)
+        assert_close(f(nothing, []), oracle(nothing, torch.tensor([])))
+        assert segment_reduce(nothing, [], reduce).shape == (0,)
+        assert f(randn(3, 0).requires_grad_(tracked), [0, 1, 1]).shape == (2, 0)
+    assert_close(f(double(3), 1), oracle(double([3]), torch.tensor([1])))
+
+
+def test_other_kinds_of_input():
+    got = segment_reduce(np.array([1.0, 2]), np.array([1, 1], np.int32), fill_value=np.float32(9))
+    assert got.tolist() == [9, 3]
+    assert segment_softmax(torch.tensor(3.0), 0).shape == ()
+    assert segment_softmax(torch.ones(0, 2), []).shape == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"ids": [0, -1, 1]}, IndexError, "ids holds the id -1"),
+        ({"num_segments": 1}, IndexError, r"id 1, which is outside range\(1\).*num_segments"),
+        ({"ids": [0, 1]}, ValueError, r"ids must have shape \(3,\)"),
+        ({"ids": [[0], [1], [1]]}, ValueError, r"or the shape \(3, 2\) of data"),
+        ({"ids": [0.0, 1.0, 1.0]}, TypeError, "ids must hold integers"),
+        ({"ids": [0, 1, 10**15]}, ValueError, "id 1000000000000000, .* num_segments"),
+        ({"dim": 2}, IndexError, "dim=2 is out of range for data"),
+    ],
+)
+@pytest.mark.parametrize("f", [segment_reduce, segment_softmax])
+def test_bad_ids(f, options, error, message):
+    options = {"ids": [0, 1, 1], **options}
+    ids = torch.tensor(options.pop("ids"))
+    with pytest.raises(error, match=message):
+        f(randn(3, 2), ids, **options)
+    with pytest.raises(error, match=message):
+        vmap(partial(f, **options))(randn(2, 3, 2), torch.stack([ids * 0, ids]))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"reduce": "amax"}, ValueError, "reduce must be one of .* got str 'amax'"),
+        ({"reduce": 2}, ValueError, "reduce must be one of"),
+        ({"correction": "1"}, TypeError, "correction must be a number"),
+        ({"correction": NAN}, ValueError, "correction must be finite"),
+        ({"fill_value": "0"}, TypeError, "fill_value must be a number"),
+        ({"fill_value": 1j}, ValueError, "cannot hold fill_value=1j"),
+        ({"fill_value": 0.5, "reduce": "argmax"}, ValueError, "cannot hold"),
+        ({"fill_value": NAN, "dtype": torch.int64}, ValueError, "cannot hold"),
+        ({"fill_value": -1e9, "dtype": torch.float16}, ValueError, "cannot hold"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=message):
+        vmap(partial(segment_reduce, ids=[0, 2], **options))(randn(3, 2))
+
+
+def test_softmax_of_integers_is_refused():
+    with pytest.raises(TypeError, match="floating point"):
+        segment_softmax([1, 2], [0, 0])

@@ -1,13 +1,17 @@
-"""How much memory there is, so that a hopeless allocation is refused before it is tried."""
+"""Large allocations: refusing hopeless ones before they are tried, and making the rest cheap."""
 
+import ctypes
+import mmap
 import os
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 # Assumed where the system does not say.
 _DEFAULT_BYTES = 2**40
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_HUGE_PAGE = 2**21
 
 
 def _host_bytes() -> int:
@@ -38,3 +42,16 @@ def memory_bytes(device: torch.device) -> int:
 def format_bytes(count: int) -> str:
     """A size for an error message."""
     return f"{count / 2**30:,.1f} GiB"
+
+
+def on_huge_pages(fresh: Tensor) -> Tensor:
+    """Ask Linux for huge pages under a plain tensor from `torch.empty`, as NumPy does for arrays.
+
+    Faulting a large result in 4 KiB at a time can take longer than computing it.
+    """
+    if fresh.is_cpu and fresh.nbytes >= 4 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -fresh.data_ptr() % _HUGE_PAGE
+        length = (fresh.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        start = ctypes.c_void_p(fresh.data_ptr() + skipped)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return fresh

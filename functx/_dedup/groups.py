@@ -12,6 +12,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from functx._core.memory import on_huge_pages
+
 _SAMPLE_FROM = 2**14  # From this many rows on, a sample is cheaper than the answer.
 _HASH_FROM = 2**11  # Fewer words than this are sorted sooner than a table is set up.
 _BLOCK = 2**17  # Words handled at a time, so that temporaries stay in the cache.
@@ -69,8 +71,8 @@ def take_census(words: list[Tensor]) -> Census:
 def find_groups(words: list[Tensor], census: Census, arrange: Arrange | None = None) -> Groups:
     """Group equal rows, in an order that depends on the data alone.
 
-    `arrange` is a wish for that order. It is met when one round of hashing finds all the groups,
-    which saves the caller a pass over the inverse.
+    `arrange` is a wish for that order. It is met when one round of hashing finds all the groups
+    of a long input, which saves the caller a pass over the inverse.
     """
     if _is_single_word(words):
         return _group_words(words[0][:, 0], census.distinct, arrange)
@@ -99,7 +101,7 @@ def sorted_groups(words: list[Tensor], alone: Tensor | None = None) -> Groups:
         starts |= alone[order]
     ranks = starts.cumsum(0).sub_(1)
     members = order if total == 0 or ranks[-1] == total - 1 else order[starts]
-    return Groups(members, torch.empty_like(order).scatter_(0, order, ranks))
+    return Groups(members, on_huge_pages(torch.empty_like(order)).scatter_(0, order, ranks))
 
 
 def _break_ties(words: list[Tensor], order: Tensor, starts: Tensor) -> None:
@@ -159,24 +161,28 @@ def _hash_round(
     """
     total = len(words)
     # A few values get a table in which they are unlikely to collide at all.
-    bits = max((8 * distinct).bit_length(), min((8 * distinct**2).bit_length(), 18), 12)
+    roomy = min(8 * distinct**2, total // 4, 2**17)
+    bits = max(8 * distinct, roomy, 2**11).bit_length()
     bits = min(bits, total.bit_length() + 1, 30)
     # Where values repeat often, a sample meets nearly all of them.
     enough = max(12 * distinct, 2**12)
-    seeds = _scattered(total, enough, words.device) if 4 * enough < total else torch.arange(total)
+    if 4 * enough < total:
+        seeds = _scattered(total, enough, words.device)
+    else:
+        seeds = torch.arange(total, device=words.device)
     codes = _codes(words.index_select(0, seeds), multiplier)
     slots = _slots(codes, bits).long()
-    table = torch.empty(2**bits, dtype=codes.dtype)
-    numbers = torch.arange(len(seeds), dtype=codes.dtype)
+    table = codes.new_empty(2**bits)
+    numbers = torch.arange(len(seeds), dtype=codes.dtype, device=words.device)
     owners = (table.scatter_(0, slots, numbers).gather(0, slots) == numbers).nonzero()[:, 0]
     owners = owners[: 2**bits - 1]  # The last group number marks an empty slot.
-    if arrange is not None and len(owners) < 2**11:  # More values than that always collide.
+    if arrange is not None and total > _BLOCK and len(owners) < 2**11:  # More always collide.
         owners = owners[arrange(seeds[owners])]
     # The slot is a code's top bits. The entry holds its other bits, and the group below those.
     entries = numbers[: len(owners)].add(codes[owners], alpha=2**bits)
     table.fill_(-1).scatter_(0, slots[owners], entries)
 
-    inverse = torch.empty(total, dtype=torch.int64)
+    inverse = on_huge_pages(words.new_empty(total, dtype=torch.int64))
     missed = [inverse[:0]]
     for start in range(0, total, _BLOCK):
         codes = _codes(words[start : start + _BLOCK], multiplier)

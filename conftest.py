@@ -1,5 +1,8 @@
 """Settings shared by the tests and the docstring examples."""
 
+import os
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -14,8 +17,16 @@ settings.register_profile(
 )
 settings.load_profile("functx")
 torch.set_num_threads(1)
+os.environ["MPLBACKEND"] = "Agg"
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _figures_closed():
+    yield
+    if "matplotlib.pyplot" in sys.modules:
+        sys.modules["matplotlib.pyplot"].close("all")

@@ -1,5 +1,6 @@
 """The function transforms that `torch.func` lacks."""
 
+from functx import plot
 from functx._dedup import Dedup, dedup, unique
 from functx._masked import masked_jacfwd, masked_jacrev
 from functx._patches import normalized_unfold, patch_counts, scale_grad, unfold
@@ -32,6 +33,7 @@ __all__ = [
     "patch_counts",
     "per_sample_jacrev",
     "per_sample_norms",
+    "plot",
     "ravel_pytree",
     "scale_grad",
     "sparse_hessian",

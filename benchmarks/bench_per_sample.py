@@ -6,8 +6,7 @@ from torch.func import functional_call, jacrev, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.harness import Work, case
-from functx import params_of
-from functx._per_sample import ntk, per_sample_jacrev, per_sample_norms
+from functx import ntk, params_of, per_sample_jacrev, per_sample_norms
 
 MLP = "MLP 64-256-256-256-1, 256 samples"
 CNN = "CNN of four 3×3 layers on 16×16 images, 128 samples"

@@ -1,7 +1,7 @@
 """One forward and one backward pass over some samples, giving each parameter's block."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +14,9 @@ from functx._core.checks import accumulation_dtype
 from functx._core.private import is_traced
 from functx._core.pytree import Flat
 from functx._per_sample.blocks import Block, Factors, map_block, tensors_of
-from functx._per_sample.inputs import Batch, call_on_sample, check_fits, explaining_training_mode
+from functx._per_sample.inputs import Batch, check_fits, explaining_training_mode
 from functx._per_sample.job import Job, Outputs, as_rows
-from functx._per_sample.layers import Use, consumers_in, join, joined_size, uses_of
+from functx._per_sample.layers import Use, consumers_in, join, joined_size, keeps_ids, uses_of
 from functx._per_sample.transformable import PortableKernels
 
 Admit = Callable[[Outputs], None]
@@ -30,11 +30,43 @@ class Pass(NamedTuple):
     aux: list[Tensor]
 
 
-def differentiate(job: Job, params: Flat, batch: Batch, admit: Admit | None = None) -> Pass:
-    """The Jacobians of a batch. `admit` may refuse the outputs before the backward pass starts."""
+class Passes:
+    """Differentiates a batch, a chunk at a time. `admit` may refuse what a forward pass gave."""
+
+    def __init__(self, job: Job, params: Flat, batch: Batch, admit: Admit | None = None) -> None:
+        self.job, self.params, self.batch, self.admit = job, params, batch, admit
+        self.first: Outputs | None = None
+
+    def __call__(self, rows: slice) -> Pass:
+        with self._same_draws(rows):
+            return _differentiate(self.job, self.params, self.batch.part(rows), self._check)
+
+    def _check(self, outputs: Outputs) -> None:
+        if self.first is None:
+            self.first = outputs
+        if outputs.shapes != self.first.shapes:
+            raise ValueError(
+                f"f and mask must give equally many outputs for every sample, got the shapes "
+                f"{self.first.shapes} and {outputs.shapes}; pass indices padded to one length, or "
+                "group the samples by count"
+            )
+        if self.admit is not None:
+            self.admit(outputs)
+
+    def _same_draws(self, rows: slice) -> AbstractContextManager[Any]:
+        """With `randomness="same"`, rewind the generator after each chunk but the last."""
+        if self.job.randomness != "same" or rows.stop == self.batch.size:
+            return nullcontext()
+        device = self.params.leaves[0].device
+        if device.type in ("cpu", "meta"):
+            return torch.random.fork_rng([])
+        return torch.random.fork_rng([device], device_type=device.type)
+
+
+def _differentiate(job: Job, params: Flat, batch: Batch, admit: Admit) -> Pass:
     if batch.size == 0:  # Many operations fail under an empty vmap, and the shapes are needed.
         zeros = Batch([x.new_zeros(1, *x.shape[1:]) for x in batch.leaves], batch.skeleton)
-        one = differentiate(job, params, zeros, admit)
+        one = _differentiate(job, params, zeros, admit)
         blocks = [map_block(lambda x: x[:0], block) for block in one.blocks]
         return Pass(blocks, one.outputs, [x[:0] for x in one.aux])
 
@@ -57,39 +89,34 @@ def differentiate(job: Job, params: Flat, batch: Batch, admit: Admit | None = No
     return Pass(blocks, passes[0].outputs, aux)
 
 
-def _by_entries(job: Job, params: Flat, sample: Any, admit: Admit | None) -> Pass:
+def _by_entries(job: Job, params: Flat, sample: Any, admit: Admit) -> Pass:
     """One sample's Jacobian, as `jacrev` finds it."""
     seen = []
 
     def forward(*tracked: Tensor) -> tuple[Tensor, list[Tensor]]:
-        with PortableKernels():
-            result = call_on_sample(job.f, pytree.unflatten(params.skeleton, tracked), sample)
-        y, aux, outputs = as_rows(job, result, sample)
+        tree = pytree.unflatten(params.skeleton, tracked)
+        y, aux, outputs = as_rows(job, tree, sample, PortableKernels())
         seen.append(outputs)
         return y, aux
 
     y, pull, aux = vjp(forward, *params.leaves, has_aux=True)  # type: ignore[misc]
-    if admit is not None:
-        admit(seen[0])
+    admit(seen[0])
     return Pass([_matrix(_rows(x, seen[0])) for x in vmap(pull)(_basis(y))], seen[0], aux)
 
 
-def _by_factors(job: Job, params: Flat, sample: Any, admit: Admit | None, samples: int) -> Pass:
+def _by_factors(job: Job, params: Flat, sample: Any, admit: Admit, samples: int) -> Pass:
     """The same, with the backward pass stopped at the results of the layers worth factoring."""
     mode, seen = _WatchingForHooks(), []
 
     def forward(*tracked: Tensor) -> tuple[Tensor, list[Tensor]]:
         sources = [get_gradient_edge(leaf) for leaf in tracked]
-        with mode:
-            result = call_on_sample(job.f, pytree.unflatten(params.skeleton, tracked), sample)
-        y, aux, outputs = as_rows(job, result, sample)
+        y, aux, outputs = as_rows(job, pytree.unflatten(params.skeleton, tracked), sample, mode)
         seen.append((y, sources, outputs))  # `y` as it is here holds the graph.
         return y, aux
 
     aux: Any = vjp(forward, *params.leaves, has_aux=True)[-1]
     y, sources, outputs = seen.pop()
-    if admit is not None:
-        admit(outputs)
+    admit(outputs)
     blocks: list[Block] = [None] * len(sources)
     if y.grad_fn is None or outputs.rows == 0:
         return Pass(blocks, outputs, aux)
@@ -108,7 +135,7 @@ def _by_factors(job: Job, params: Flat, sample: Any, admit: Admit | None, sample
         [samples, held + y.numel() ** 2],
         outputs.dtype(params.leaves),
         y.device,
-        f"the backward pass for {outputs.rows} outputs, as a table",
+        f"with {outputs.rows} outputs for each sample, the table of gradients",
         "pass a smaller chunk_size, or a mask that keeps fewer outputs",
     )
 
@@ -131,8 +158,9 @@ def _by_factors(job: Job, params: Flat, sample: Any, admit: Admit | None, sample
 
 
 def _safe(uses: list[Use], job: Job) -> bool:
-    """Ids that join dense factors become one-hot rows, which would turn an inf entry into NaNs."""
-    return job.name != "per_sample_jacrev" or len({use.is_lookup for use in uses}) == 1
+    """One-hot rows would spread an inf entry of the Jacobian over its column, as `0 * inf`."""
+    spelled_out = any(use.is_lookup for use in uses) and not keeps_ids(uses)
+    return not (spelled_out and job.name == "per_sample_jacrev")
 
 
 def _pull(y: Tensor, edges: list[GradientEdge]) -> Iterator[Tensor | None]:

@@ -15,7 +15,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from functx._core import pytree
 from functx._core.checks import describe
-from functx._core.private import layers, outside_transforms, whole_batch
+from functx._core.private import layers, outside_transforms, running_transforms, whole_batch
 from functx._core.pytree import Flat
 from functx._per_sample.inputs import Batch
 
@@ -35,7 +35,7 @@ class Message(NamedTuple):
             if _is_followed(leaf):
                 raise ValueError(
                     "with group, the samples go to other ranks, where no derivative or vmap can "
-                    "follow them; detach them, and transform with respect to params only"
+                    "follow them; make them outside any transform and detach them"
                 )
         leaves = [whole_batch(leaf) for leaf in [*samples.leaves, *params.leaves]]
         count = len(samples.leaves)
@@ -98,9 +98,11 @@ def _from_all(value: Any, group: Any) -> list[Any]:
 
 
 def _is_followed(x: Tensor) -> bool:
-    """Whether `x` is batched or carries a derivative. Being made inside a transform is neither."""
+    """Whether `x` may be batched or carry a derivative."""
     for transform, wrapper in layers(x):
-        if transform.kind in ("Vmap", "Jvp") or wrapper.requires_grad:
+        # `unpack_dual` shows the tangent of the innermost transform only.
+        hidden = transform.kind == "Jvp" and transform != running_transforms()[-1]
+        if hidden or transform.kind == "Vmap" or wrapper.requires_grad:
             return True
     return (x.requires_grad and torch.is_grad_enabled()) or unpack_dual(x).tangent is not None
 

@@ -12,7 +12,7 @@ from functx._core.checks import named_after
 from functx._core.chunking import chunked
 from functx._core.pytree import Flat, Tree
 from functx._masked.masks import Mask
-from functx._per_sample.backward import Pass, differentiate
+from functx._per_sample.backward import Passes
 from functx._per_sample.blocks import (
     Block,
     are_plain_values,
@@ -22,7 +22,7 @@ from functx._per_sample.blocks import (
     write_entries,
 )
 from functx._per_sample.inputs import as_batch, as_params, check_fits
-from functx._per_sample.job import Job, Outputs, same_draws
+from functx._per_sample.job import Job, Outputs
 
 
 def per_sample_jacrev(
@@ -86,16 +86,12 @@ def per_sample_jacrev(
                 "use ntk or per_sample_norms, which do not build it, or pass a mask",
             )
 
-        def run(rows: slice) -> Pass:
-            with same_draws(job, tree, rows, samples.size):
-                result = differentiate(job, tree, samples.part(rows), admit)
-            auxes.append(result.aux)
-            return result
-
+        run = Passes(job, tree, samples, admit)
         with chunked(samples.size, job.chunk_size, progress, job.name) as pieces:
             sink = None
             for rows in pieces:
-                blocks, outputs, _ = run(rows)
+                blocks, outputs, aux = run(rows)
+                auxes.append(aux)
                 if sink is None:
                     direct = (flat or rows.stop < samples.size) and are_plain_values(blocks)
                     sink = (_Writing if direct else _Joining)(tree, outputs, samples.size, flat)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +11,13 @@ from torch import Tensor, nn
 from functx._core import pytree
 from functx._core.checks import check_callable, describe, is_inexact
 from functx._core.chunking import check_chunk_size
-from functx._core.pytree import Flat, Skeleton, Tree
-from functx._masked.masks import Mask, check_mask, select
+from functx._core.pytree import Skeleton, Tree
+from functx._masked.heads import call_and_choose
+from functx._masked.masks import Mask, check_mask
+from functx._masked.positions import take
 from functx._per_sample import inputs
+
+_PAIR_COST = 64  # of two tokens, relative to that of one entry of the output
 
 
 class Job(NamedTuple):
@@ -64,49 +68,42 @@ def widest(leaves: Sequence[Tensor]) -> torch.dtype:
     return dtype
 
 
-def as_rows(job: Job, result: Tree, sample: Tree) -> tuple[Tensor, list[Tensor], Outputs]:
-    """The masked outputs as one real vector: all real parts, then any imaginary ones."""
-    aux = None
-    if job.has_aux:
-        if not (isinstance(result, tuple) and len(result) == 2):
+def as_rows(
+    job: Job, params: Tree, sample: Tree, mode: AbstractContextManager[Any]
+) -> tuple[Tensor, list[Tensor], Outputs]:
+    """Run `f` in `mode`. The masked outputs come as one vector: real parts, then imaginary ones."""
+
+    def run() -> Tree:
+        own = pytree.tree_map(Tensor.clone, sample)  # An in-place first layer writes to this.
+        with mode:
+            return inputs.call_on_sample(job.f, params, own)
+
+    mask = job.mask(*sample) if callable(job.mask) else job.mask
+    chosen, values, aux = call_and_choose(run, mask, job.has_aux)
+    if not values or (job.one_output and len(values) > 1):
+        names = [pytree.dotted(path) for path in pytree.paths(chosen.skeleton)]
+        caller = "flat=True" if job.name == "per_sample_jacrev" and values else job.name
+        raise ValueError(
+            f"{caller} needs one output tensor, but f returns {len(values)}: {names}; return one, "
+            "or pick one with a dict as mask"
+        )
+    for at, choice in enumerate(chosen.choices):
+        if not is_inexact(choice.leaf.dtype):
             raise TypeError(
-                f"with has_aux=True, f must return a pair (output, aux), got {describe(result)}"
+                f"{choice.name} is {describe(choice.leaf)}, which has no derivative; leave it "
+                "out, or return it as aux"
             )
-        result, aux = result
+        # Pruning a head makes a token of each selected entry, and tokens cost their square.
+        if _PAIR_COST * values[at].numel() ** 2 > choice.leaf.numel():
+            values[at] = take(choice.leaf, choice.positions)
     aux_leaves, aux_skeleton = pytree.flatten(aux)
     for at, leaf in enumerate(aux_leaves):
         if not isinstance(leaf, Tensor):
             name = pytree.leaf_name("aux", aux_skeleton, at)
             raise TypeError(f"{name} must be a tensor, got {describe(leaf)}; convert or drop it")
 
-    mask = job.mask
-    if callable(mask):
-        mask = mask(*sample)
-    leaves, skeleton = pytree.flatten(select(result, mask))
-    if not leaves or (job.one_output and len(leaves) > 1):
-        names = [pytree.dotted(path) for path in pytree.paths(skeleton)]
-        caller = "flat=True" if job.name == "per_sample_jacrev" and leaves else job.name
-        raise ValueError(
-            f"{caller} needs one output tensor, but f returns {len(leaves)}: {names}; return one, "
-            "or pick one with a dict as mask"
-        )
-    for at, leaf in enumerate(leaves):
-        if not is_inexact(leaf.dtype):
-            raise TypeError(
-                f"{pytree.leaf_name('the output', skeleton, at)} is {describe(leaf)}, which has "
-                "no derivative; leave it out, or return it as aux"
-            )
-    y = torch.cat([leaf.flatten() for leaf in leaves])
-    shapes, are_complex = [tuple(x.shape) for x in leaves], [x.is_complex() for x in leaves]
+    y = torch.cat([x.flatten() for x in values])
+    shapes, are_complex = [tuple(x.shape) for x in values], [x.is_complex() for x in values]
+    skeleton = pytree.flatten(chosen.tree(values)).skeleton
     outputs = Outputs(shapes, are_complex, skeleton, aux_skeleton)
     return torch.cat([y.real, y.imag]) if y.is_complex() else y, aux_leaves, outputs
-
-
-def same_draws(job: Job, params: Flat, rows: slice, total: int) -> AbstractContextManager[Any]:
-    """With `randomness="same"`, rewind the generator after each chunk but the last."""
-    if job.randomness != "same" or rows.stop == total:
-        return nullcontext()
-    device = params.leaves[0].device
-    if device.type in ("cpu", "meta"):
-        return torch.random.fork_rng([])
-    return torch.random.fork_rng([device], device_type=device.type)

@@ -66,9 +66,13 @@ def ntk(
         distributed.check_group(group)
 
     def tangent_kernel(params: Tree, /, *batch: Any, against: Any = None) -> Tensor:
-        if group is None:
-            tree, rows, columns = _arguments(job, params, batch, against)
-            return Assembly(job, tree, rows, [columns], trace).run(progress)
+        if group is not None:
+            run = torch.compiler.disable(shared) if torch.compiler.is_compiling() else shared
+            return run(params, batch, against)
+        tree, rows, columns = _arguments(job, params, batch, against)
+        return Assembly(job, tree, rows, [columns], trace).run(progress)
+
+    def shared(params: Tree, batch: tuple[Any, ...], against: Any) -> Tensor:
         with distributed.failing_together(group):
             sound = job.checked()
             tree, rows, columns = _arguments(sound, params, batch, against)

@@ -12,11 +12,11 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from functx._core.private_per_sample import result_shape, saved, saved_dim
+from functx._patches import unfold
 from functx._per_sample.blocks import Factors
 
 # For each node, the nodes that take its result, and as which argument. None is the caller.
@@ -79,11 +79,13 @@ def join(uses: Sequence[Use], cotangents: Sequence[Tensor]) -> Factors:
     terms = [use.factor(x) for use, x in zip(uses, cotangents, strict=True)]
     lefts, rights = [left for left, _ in terms], [right for _, right in terms]
     height = uses[0].weight_shape[1]
-    if not all(use.is_lookup for use in uses):
+    if not keeps_ids(uses):
         for at, use in enumerate(uses):
             if use.is_lookup:
-                one_hot = lefts[at] == torch.arange(height, device=lefts[at].device)
-                lefts[at] = one_hot.to(rights[at].dtype.to_real())
+                ids, other = (rights, lefts) if use.cotangent_is_left else (lefts, rights)
+                size = use.weight_shape[2 if use.cotangent_is_left else 1]
+                one_hot = ids[at] == torch.arange(size, device=ids[at].device)
+                ids[at] = one_hot.to(other[at].dtype.to_real())
 
     def side_by_side(sides: list[Tensor]) -> Tensor:
         if len(sides) == 1:
@@ -94,10 +96,15 @@ def join(uses: Sequence[Use], cotangents: Sequence[Tensor]) -> Factors:
     return Factors(side_by_side(lefts), side_by_side(rights), height)
 
 
+def keeps_ids(uses: Sequence[Use]) -> bool:
+    """Whether `join` leaves ids as they are. Otherwise it spells any out as one-hot rows."""
+    return all(use.is_lookup and not use.cotangent_is_left for use in uses)
+
+
 def joined_size(uses: Sequence[Use], outputs: int) -> int:
     """How many numbers `join` returns."""
     groups, height, width = uses[0].weight_shape
-    height = 1 if all(use.is_lookup for use in uses) else height
+    height = 1 if keeps_ids(uses) else height
     left = outputs if any(use.cotangent_is_left for use in uses) else 1
     right = 1 if all(use.cotangent_is_left for use in uses) else outputs
     return groups * sum(use.tokens for use in uses) * (left * height + right * width)
@@ -167,41 +174,25 @@ def _convolution(node: Node, position: int, shape: tuple[int, ...], flipped: boo
     count, _, *grid = x.shape if transposed else result_shape(node)
     tokens, height, width = count * math.prod(grid), shape[0] // groups, math.prod(shape[1:])
 
-    def by_token(y: Tensor, size: int) -> Tensor:  # from [O, count, channels, ...]
-        y = y.reshape(len(y), count, groups, size, math.prod(grid))
-        return y.permute(0, 2, 1, 4, 3).reshape(len(y), groups, tokens, size)
+    dims = tuple(range(3, 3 + len(grid)))  # of [O, count, channels, *image]
+    step, padding, dilation = (tuple(values) * (len(grid) // len(values)) for values in geometry)
+
+    def by_token(y: Tensor, size: int) -> Tensor:  # from [O, count, channels, *grid, ...]
+        y = y.unflatten(2, (groups, -1)).movedim(3, 3 + len(grid)).transpose(1, 2)
+        return y.reshape(len(y), groups, tokens, size)
 
     def factor(cotangents: Tensor) -> tuple[Tensor, Tensor]:
         pixels, image = (x[None], cotangents) if transposed else (cotangents, x[None])
-        return by_token(pixels, height), by_token(
-            _patches(image, shape[2:], grid, *geometry), width
-        )
+        patches = unfold(image, dims, shape[2:], step, dilation=dilation, padding=padding)
+        patches = patches[:, :, :, *map(slice, grid)]  # `output_padding` can make room for more
+        return by_token(pixels, height), by_token(patches, width)
 
     return Use(node, (groups, height, width), tokens, factor, not transposed)
 
 
-def _patches(
-    image: Tensor, kernel: Sequence[int], grid: Sequence[int], *geometry: Sequence[int]
-) -> Tensor:
-    """`[..., *image]` as `[..., kernel * grid]`, by a gather, whose backward can be batched."""
-    dims = len(kernel)
-    stride, padding, dilation = ([*values] * (dims // len(values)) for values in geometry)
-    image = F.pad(image, [side for pad in reversed(padding) for side in (pad, pad)])
-    index = torch.zeros(1, 1, dtype=torch.int64, device=image.device)  # [kernel, grid]
-    for dim in range(dims):
-        within = torch.arange(kernel[dim], device=image.device) * dilation[dim]
-        starts = torch.arange(grid[dim], device=image.device) * stride[dim]
-        index = (
-            index[:, None, :, None] * image.shape[dim - dims] + (within[:, None] + starts)[:, None]
-        )
-        index = index.flatten(2).flatten(0, 1)
-    pixels = image.flatten(-dims)
-    return pixels.gather(-1, index.flatten().expand(*pixels.shape[:-1], -1))
-
-
 def _lookup(node: Node, position: int, shape: tuple[int, ...], flipped: bool) -> Use | None:
     """`weight[ids]`, as an embedding, by `index_select` or by indexing."""
-    if position != 0 or flipped or len(shape) != 2:
+    if position != 0 or len(shape) != 2:
         return None
     padding = -1
     if node.name() == "EmbeddingBackward0":
@@ -218,11 +209,14 @@ def _lookup(node: Node, position: int, shape: tuple[int, ...], flipped: bool) ->
     tokens = ids.numel()
 
     def factor(cotangents: Tensor) -> tuple[Tensor, Tensor]:
-        left = ids.long().reshape(1, 1, tokens, 1) % shape[0]
-        right = cotangents.reshape(len(cotangents), 1, tokens, shape[1])
-        return left, torch.where(left == padding, 0, right) if 0 <= padding < shape[0] else right
+        rows = ids.long().reshape(1, 1, tokens, 1) % shape[0]
+        backward = cotangents.reshape(len(cotangents), 1, tokens, shape[1])
+        if 0 <= padding < shape[0]:
+            backward = torch.where(rows == padding, 0, backward)
+        return (backward, rows) if flipped else (rows, backward)
 
-    return Use(node, (1, shape[0], shape[1]), tokens, factor, False, is_lookup=True)
+    height, width = shape[::-1] if flipped else shape
+    return Use(node, (1, height, width), tokens, factor, flipped, is_lookup=True)
 
 
 _RESHAPES = {

@@ -10,10 +10,10 @@ from functx._core.checks import named_after
 from functx._core.chunking import chunked
 from functx._core.pytree import Tree
 from functx._masked.masks import Mask
-from functx._per_sample.backward import differentiate
+from functx._per_sample.backward import Passes
 from functx._per_sample.blocks import full_precision
 from functx._per_sample.inputs import as_batch, as_params
-from functx._per_sample.job import Job, same_draws, widest
+from functx._per_sample.job import Job, widest
 from functx._per_sample.squares import squared_norms
 
 
@@ -56,11 +56,10 @@ def per_sample_norms(
 
     def norms(params: Tree, /, *batch: Any) -> Tensor:
         tree, samples = as_params(params, f), as_batch(batch)
-        device = tree.leaves[0].device
+        device, passes = tree.leaves[0].device, Passes(job, tree, samples)
 
         def run(rows: slice) -> Tensor:
-            with same_draws(job, tree, rows, samples.size):
-                blocks, outputs, _ = differentiate(job, tree, samples.part(rows))
+            blocks, outputs, _ = passes(rows)
             with full_precision(device):
                 squares = squared_norms(blocks)
             shape = rows.stop - rows.start, *outputs.shapes[0]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from functx._core.chunking import chunked, chunks
 from functx._core.pytree import Flat
-from functx._per_sample.backward import differentiate
+from functx._per_sample.backward import Passes
 from functx._per_sample.blocks import Block, Factors, cat, full_precision, tensors_of
 from functx._per_sample.contraction import inner_products, mirrored
 from functx._per_sample.inputs import Batch, check_fits
@@ -73,7 +73,7 @@ class Assembly:
         if got != wanted:
             raise ValueError(
                 f"f has outputs of shape {wanted} for some samples and {got} for others; "
-                "trace=True and group need one shape, so pad the samples or pass a mask"
+                "pad the samples, or pass a mask that selects equally many entries for each"
             )
         dtype = torch.promote_types(*[x.outputs.dtype(self.params.leaves) for x in (a, b)])
         with full_precision(self.device):
@@ -88,11 +88,9 @@ class Assembly:
 
     def _panels(self, batch: Batch, pieces: Iterable[slice]) -> Iterator[Panel]:
         waiting: list[Panel] = []
-        held = 0
+        held, passes = 0, Passes(self.job, self.params, batch, self._admit)
         for piece in pieces:
-            blocks, outputs, _ = differentiate(
-                self.job, self.params, batch.part(piece), self._admit
-            )
+            blocks, outputs, _ = passes(piece)
             with full_precision(self.device):
                 blocks = with_cancellation_marked(blocks)
             if waiting and _form(blocks) != _form(waiting[0].blocks):

@@ -58,13 +58,19 @@ def _marked(blocks: Sequence[Block], sound: dict[int, Tensor]) -> list[Block]:
     """`blocks`, with `cancels` set unless `sound` holds, in every example of an outer `vmap`."""
     if not sound or (flags := torch.stack(list(sound.values()))).is_meta:
         return list(blocks)
-    everywhere = whole_batch(flags)
-    with outside_transforms():
-        verdicts = dict(zip(sound, everywhere.reshape(-1, len(sound)).all(0).tolist(), strict=True))
+    # A graph break in `f` leaves the compiler to meet these factors.
+    read = torch.compiler.disable(_everywhere) if torch.compiler.is_compiling() else _everywhere
+    verdicts = dict(zip(sound, read(flags), strict=True))
     return [
         block._replace(cancels=not verdicts[at]) if isinstance(block, Factors) else block
         for at, block in enumerate(blocks)
     ]
+
+
+def _everywhere(flags: Tensor) -> list[bool]:
+    size, examples = len(flags), whole_batch(flags)
+    with outside_transforms():
+        return examples.reshape(-1, size).all(0).tolist()
 
 
 def _terms(block: Factors) -> Tensor:

@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch.func import jacrev
 
-from functx._per_sample import contraction, ntk, per_sample_jacrev, per_sample_norms
+from functx import ntk, per_sample_jacrev, per_sample_norms
+from functx._per_sample import contraction
 from tests import nesting
 from tests.per_sample.zoo import gram, randn, traced_gram
 

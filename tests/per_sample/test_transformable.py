@@ -8,8 +8,8 @@ from torch.func import jvp, vmap
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 
+from functx import transformable
 from functx._core.pytree import flatten
-from functx._per_sample import transformable
 from tests.nesting import assert_compiles, assert_lawful, loop
 
 SIZES = {"d_model": 4, "nhead": 2, "dim_feedforward": 6, "dropout": 0.0}

@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from functx import ravel_pytree
+from functx import ntk, per_sample_jacrev, per_sample_norms, ravel_pytree
 from functx._core import pytree
-from functx._per_sample import contraction, ntk, panels, per_sample_jacrev, per_sample_norms
-from functx._per_sample.backward import differentiate
+from functx._per_sample import contraction, panels
+from functx._per_sample.backward import Passes
 from functx._per_sample.blocks import Factors
 from functx._per_sample.inputs import as_batch, as_params
 from functx._per_sample.job import Job
@@ -51,7 +51,7 @@ def test_either_route_to_the_kernel_in_the_smallest_tiles(animal, by_factors, mo
 def test_layers_are_factored(animal):
     f, params, batch, wanted = animal
     tree = as_params(params, f)
-    blocks = differentiate(Job("ntk", f, None, None), tree, as_batch(batch)).blocks
+    blocks = Passes(Job("ntk", f, None, None), tree, as_batch(batch))(slice(None)).blocks
     blocks = with_cancellation_marked(blocks)
     names = map(pytree.dotted, pytree.paths(tree.skeleton))
     factored = {

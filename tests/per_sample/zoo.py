@@ -53,7 +53,7 @@ def looped_jacobian(f, params, batch, pick=lambda y, *sample: y):
 
     rows = []
     for i in range(len(flatten(batch).leaves[0])):
-        sample = tree_map(lambda x, i=i: x[i], batch)
+        sample = tree_map(lambda x, i=i: x[i].clone(), batch)
         if isinstance(f, nn.Module):
             y = pick(functional_call(f, params, tree_map(lambda x: x[None], sample)), *sample)[0]
         else:
@@ -231,12 +231,25 @@ def lookups():
         rows = p["indexed"][ids - 3] + p["indexed"][ids[0, None]] + p["columns"][:, ids].T
         rows = rows + p["selected"].index_select(-2, ids) + F.embedding(ids.int(), p["embedded"])
         rows = rows + F.embedding(ids, p["padded"], padding_idx=-7)
-        return rows.tanh().prod(0)
+        return (rows + F.embedding(ids, p["flipped"].T)).tanh().prod(0)
 
     params = weights(**dict.fromkeys(["indexed", "selected", "embedded", "padded"], (9, 2)))
-    params["columns"] = randn(2, 9)
+    params |= weights(columns=(2, 9), flipped=(2, 9))
     factored = "indexed", "selected", "embedded", "padded"
     return Animal(f, params, (torch.randint(4, (B, 3)),), factored)
+
+
+@animal
+def transposed_lookup():
+    def f(p, ids):
+        return F.embedding(ids, p["w"].T, padding_idx=1).tanh().prod(0)[:2]
+
+    return Animal(f, weights(w=(9, 12)), (torch.randint(3, (B, 2)),), ("w",))
+
+
+@animal
+def in_place_on_its_input():
+    return of_module(nn.Sequential(nn.ELU(inplace=True), nn.Linear(4, 2)), randn(B, 4))
 
 
 @animal

@@ -1,0 +1,35 @@
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.overrides import TorchFunctionMode
+
+from functx._core import private_per_sample as private
+
+
+def test_nodes_show_their_arguments_and_the_shape_of_their_result():
+    x, w = torch.randn(2, 3), torch.randn(3, 4, requires_grad=True)
+    node = torch.addmm(w[0], x, w, alpha=2).grad_fn
+    assert private.saved(node, "mat1").equal(x)
+    assert private.saved(node, "alpha") == 2
+    assert private.result_shape(node) == (2, 4)
+
+
+def test_negative_dims_are_recovered():
+    node = torch.ones(2, 3, 4, requires_grad=True).permute(-1, 0, -2).grad_fn
+    assert [private.saved_dim(dim, 3) for dim in private.saved(node, "dims")] == [2, 0, 1]
+
+
+def test_stock_code_calls_these_kernels():
+    seen = set()
+
+    class Recording(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.add(func)
+            return func(*args, **(kwargs or {}))
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
+    x = torch.ones(1, 2, 4)
+    with Recording():
+        encoder(x, src_key_padding_mask=torch.tensor([[False, True]]))
+        pad_packed_sequence(pack_padded_sequence(x, [2], batch_first=True))
+    assert seen >= {private.is_left_aligned, private.pack_padded, private.pad_packed}

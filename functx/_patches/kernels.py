@@ -16,7 +16,7 @@ from torch import Tensor
 
 from functx._core.checks import accumulation_dtype
 from functx._core.private import is_traced
-from functx._core.private_bins import is_observed, may_be_differentiated, only_autograd
+from functx._core.private_bins import may_be_differentiated, only_autograd
 from functx._patches.geometry import Axis
 
 _LONG_RUN = 4  # Reading a view of shorter runs of adjacent elements costs more than a copy does.
@@ -56,12 +56,18 @@ def widened(x: Tensor) -> Tensor:
 
 def extract(x: Tensor, axes: Sequence[Axis]) -> Tensor:
     """The patches of the padded `x`: their positions stay in place, their contents go last."""
-    if not (axes and may_be_differentiated(x)):
-        return _view(x, axes)
+    if not axes:
+        return x
     inner = _in_order(axes)[-1]
-    if inner.size * math.prod(x.shape[inner.dim + 1 :]) >= _LONG_RUN and only_autograd():
+    short = inner.size * math.prod(x.shape[inner.dim + 1 :]) < _LONG_RUN
+    if may_be_differentiated(x):
+        if short or not only_autograd(x):
+            return _gather(x.to(accumulation_dtype(x.dtype)), axes).to(x.dtype)
         return _View.apply(x, axes)
-    return _gather(x, axes)
+    # Small blocks are nearly always flattened next, which would copy the view at a higher cost.
+    block = len(axes) > 1 and all(axis.size < _LONG_RUN for axis in axes)
+    copies = short and block and x.is_floating_point() and x.element_size() > 1
+    return _gather(x, axes) if copies else _view(x, axes)
 
 
 def overlap_add(patches: Tensor, axes: Sequence[Axis]) -> Tensor:
@@ -105,7 +111,7 @@ class _View(torch.autograd.Function):
 
 def _has_long_runs(patches: Tensor, axes: Sequence[Axis]) -> bool:
     """Whether a few vectorised additions in place can stand for the scatter."""
-    if is_observed() or may_be_differentiated(patches):
+    if is_traced() or may_be_differentiated(patches):
         return False
     inner, groups = _in_order(axes)[-1], math.prod([axis.overlap for axis in axes])
     return inner.size >= 16 and inner.dilation == 1 and patches.numel() >= 2**12 * groups
@@ -129,7 +135,7 @@ def _gather(x: Tensor, axes: Sequence[Axis]) -> Tensor:
     ordered = _in_order(axes)
     dims, others = [axis.dim for axis in ordered], x.ndim - len(axes)
     trailing = list(range(others, x.ndim))
-    source = x.to(accumulation_dtype(x.dtype)).movedim(dims, trailing)  # [*lead, *extents]
+    source = x.movedim(dims, trailing)  # [*lead, *extents]
     lead = source.shape[:others]
     if _pays_to_cut_bands(lead, ordered):
         first = ordered[0]
@@ -140,7 +146,7 @@ def _gather(x: Tensor, axes: Sequence[Axis]) -> Tensor:
         source, index = source.flatten(others), _index(axes, x)
     patches = source.gather(-1, index.flatten().expand(*source.shape[:-1], -1))
     shape = [*lead, *[axis.patches for axis in ordered], *[axis.size for axis in axes]]
-    return patches.view(shape).movedim(trailing, dims).to(x.dtype)
+    return patches.view(shape).movedim(trailing, dims)
 
 
 def _scatter(

@@ -8,7 +8,7 @@ from torch import Tensor
 from functx._core.checks import TensorLike, accumulation_dtype, as_tensor, describe
 from functx._core.guards import checked
 from functx._core.private import forward_grad_enabled, is_traced, running_transforms
-from functx._core.private_bins import may_be_differentiated
+from functx._core.private_bins import may_be_differentiated, only_autograd
 from functx._patches.numbers import as_real
 
 
@@ -44,8 +44,10 @@ def scale_grad(x: TensorLike, /, scale: TensorLike) -> Tensor:
     return rescaled(x, scale) if may_be_differentiated(x) else x
 
 
-def rescaled(x: Tensor, scale: Tensor) -> Tensor:
+def rescaled(x: Tensor, scale: Tensor, may_alias: bool = False) -> Tensor:
     """`scale_grad` for a `scale` that is checked, detached and of full precision."""
+    if may_alias and only_autograd(x):
+        return _RescaleView.apply(x, scale)
     if is_traced() or any(t.kind == "Functionalize" for t in running_transforms()):
         if x.is_complex():
             return torch.complex(_by_arithmetic(x.real, scale), _by_arithmetic(x.imag, scale))
@@ -97,6 +99,14 @@ class _Rescale(torch.autograd.Function):
             scale = scale.movedim(in_dims[1], 0)
             scale = scale[(slice(None),) + (None,) * (x.ndim - scale.ndim)]
         return _Rescale.apply(x, scale), 0
+
+
+class _RescaleView(_Rescale):
+    """Spares the copy. torch then refuses writes to the result, and a tangent that is no view."""
+
+    @staticmethod
+    def forward(x: Tensor, scale: Tensor) -> Tensor:
+        return x.view_as(x)
 
 
 def _times(x: Tensor, scale: Tensor) -> Tensor:

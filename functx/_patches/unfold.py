@@ -84,7 +84,7 @@ def normalized_unfold(
     wide = widened(x)
     if may_be_differentiated(x):
         counts = _counts(axes, x.ndim, padding_mode, x.device)
-        wide = rescaled(wide, counts.clamp(min=1).to(factor_dtype(x)).reciprocal())
+        wide = rescaled(wide, counts.clamp(min=1).to(factor_dtype(x)).reciprocal(), may_alias=True)
     return extract(pad(wide, axes, padding_mode), axes).to(x.dtype)
 
 

@@ -78,14 +78,17 @@ def _read(
     minimum: int,
 ) -> tuple[int, bool, bool]:
     """The number of segments, whether all ids are in range, and whether any may be ignored."""
-    if is_traced() or ids.is_meta:
-        raise ValueError(
-            f"{names.ids} has no values to read while it is traced or on the meta device, so the "
-            f"size of the result is unknown; pass {names.size}"
-        )
     all_ids, all_data = whole_batch(ids), whole_batch(data)
     with outside_transforms():
-        low, high = _span(all_ids)
+        try:
+            low, high = _span(all_ids)
+        except RuntimeError as error:
+            if not (is_traced() or ids.is_meta):
+                raise
+            raise ValueError(
+                f"{names.ids} has no values to read while it is traced or on the meta device, so "
+                f"the size of the result is unknown; pass {names.size}"
+            ) from error
         ignoring = ignore_index is not None and low <= ignore_index <= high
         if ignoring and ignore_index in (low, high):
             inner = all_ids != ignore_index

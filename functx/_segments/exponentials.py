@@ -24,7 +24,7 @@ def softmax(x: Tensor, segments: Segments) -> Tensor:
     top = best(x, segments)
     void = top == -math.inf
     shift = torch.where(void, 0, top)
-    if only_autograd():
+    if only_autograd(x):
         return _SoftmaxInPlace.apply(x, shift, void, *segments)
     terms = (x - segments.spread(shift)).exp()
     return terms / segments.spread(segments.sum(terms) + void)
@@ -50,6 +50,6 @@ class _SoftmaxInPlace(torch.autograd.Function):
         segments = Segments(ids, *ctx.layout)
         weighted = cotangent * y
         totals = segments.spread(segments.sum(weighted))
-        if torch.is_grad_enabled() or not only_autograd():
+        if torch.is_grad_enabled() or not only_autograd(cotangent):
             return weighted - y * totals, *[None] * 5
         return weighted.sub_(totals.mul_(y)), *[None] * 5

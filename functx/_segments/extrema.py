@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from functx._core.private import is_batched, running_transforms
-from functx._core.private_bins import is_observed, may_be_differentiated
+from functx._core.private import is_batched, is_traced, running_transforms
+from functx._core.private_bins import may_be_differentiated
 from functx._segments.segments import Segments
 
 Which: TypeAlias = Literal["amax", "amin"]
@@ -66,7 +66,7 @@ def _finite(top: Tensor) -> Tensor:
 def _has_few_winners(x: Tensor, segments: Segments) -> bool:
     """Whether segments are long on average, and a shape may depend on the values."""
     return (
-        not is_observed()
+        not is_traced()
         and x.shape[segments.dim] >= _BLOCK * segments.size
         and x.numel() > 0
         and not (x.is_meta or is_batched(x) or is_batched(segments.ids))
@@ -77,7 +77,7 @@ def _has_few_winners(x: Tensor, segments: Segments) -> bool:
 def _from_winners_alone(x: Tensor, segments: Segments, top: Tensor, which: Which) -> Tensor:
     """`extreme`, differentiated through only the entries that reach `top`."""
     lost = segments.spread(top).contiguous()
-    if running_transforms():  # An outer forward pass has no rule for comparing in place.
+    if running_transforms():  # Not every transform has a rule for comparing in place.
         lost = lost > x if which == "amax" else lost < x
     else:  # With a float result the comparison is vectorised.
         lost = lost.gt_(x.detach()) if which == "amax" else lost.lt_(x.detach())

@@ -1,17 +1,45 @@
 """The product of each segment, with derivatives that hold at zeros."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from functx._core.private import is_traced, outside_transforms, whole_batch
-from functx._core.private_bins import may_be_differentiated
+from functx._core.private_bins import may_be_differentiated, only_autograd
 from functx._segments.segments import Segments
 
 
 def product(x: Tensor, segments: Segments) -> Tensor:
-    """A tree of multiplications, since any formula that divides by an entry fails at a zero."""
+    """1 for an empty segment."""
     if not may_be_differentiated(x):
         return segments.reduce_values(x, "prod", 1)
+    if only_autograd(x) and not x.is_meta:
+        y = segments.reduce_values(x, "prod", 1)
+        if (y.isfinite() & (y.abs() >= torch.finfo(y.dtype).tiny)).all():
+            return _Divisible.apply(x, y, *segments)
+    return _by_pairs(x, segments)
+
+
+class _Divisible(torch.autograd.Function):
+    """Products that are neither 0 nor infinite, so that each cofactor is a quotient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor, ids: Tensor, size: int, dim: int) -> Tensor:
+        y = y.clone()
+        ctx.save_for_backward(x, y, ids)
+        ctx.layout = size, dim
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        x, y, ids = ctx.saved_tensors
+        segments = Segments(ids, *ctx.layout)
+        return segments.spread(cotangent) * (segments.spread(y) / x).conj(), *[None] * 4
+
+
+def _by_pairs(x: Tensor, segments: Segments) -> Tensor:
+    """A tree of multiplications, since any formula that divides by an entry fails at a zero."""
     dim, length = segments.dim, x.shape[segments.dim]
     if length == 0:
         return segments.sum(x) + 1

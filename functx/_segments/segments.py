@@ -22,13 +22,13 @@ class Segments(NamedTuple):
 
     def sum(self, x: Tensor) -> Tensor:
         """`[..., N, ...] -> [..., size, ...]`."""
-        if self.ids.ndim == 1 and only_autograd():
+        if self.ids.ndim == 1 and only_autograd(x):
             return _Sum.apply(x, self.ids, self.size, self.dim)
         return self._scatter(x)
 
     def spread(self, y: Tensor) -> Tensor:
         """`[..., size, ...] -> [..., N, ...]`: each entry gets the value of its segment."""
-        if self.ids.ndim == 1 and only_autograd():
+        if self.ids.ndim == 1 and only_autograd(y):
             return _Spread.apply(y, self.ids, self.size, self.dim)
         return y.gather(self.dim, self._index(y))
 

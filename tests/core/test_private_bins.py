@@ -1,9 +1,11 @@
 import torch
 from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
-from torch.utils.flop_counter import FlopCounterMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from functx._core.private_bins import is_observed, may_be_differentiated, only_autograd
+from functx._core.private_bins import may_be_differentiated, only_autograd
+
+X = torch.ones(2, 2)
 
 
 def seen(question, run):
@@ -12,23 +14,30 @@ def seen(question, run):
     return answers[0]
 
 
-def test_a_dispatch_mode_is_noticed():
-    assert only_autograd() and not is_observed()
-    with FlopCounterMode(display=False):
-        assert is_observed() and not only_autograd()
-
-
 def test_transforms_and_duals_are_more_than_autograd():
-    assert not seen(lambda _: only_autograd(), lambda f: vmap(f)(torch.ones(2)))
+    assert only_autograd(X)
+    assert not seen(only_autograd, lambda f: vmap(f)(X))
     with forward_ad.dual_level():
-        assert not only_autograd()
+        assert not only_autograd(X)
 
 
-def test_derivatives_are_seen_through_vmap():
-    x, tracked = torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)
-    assert not seen(may_be_differentiated, lambda f: vmap(vmap(f))(x))
+def test_a_batched_backward_pass_is_noticed():
+    def run(f):
+        x = torch.ones(2, requires_grad=True)
+        y = 2 * x
+        y.register_hook(lambda cotangent: cotangent + 0 * f(cotangent))
+        torch.autograd.grad(y, x, X, is_grads_batched=True)
+
+    assert not seen(only_autograd, run)
+    assert seen(may_be_differentiated, run)
+
+
+def test_derivatives_are_seen_through_vmap_and_foreseen_in_a_trace():
+    tracked = X.clone().requires_grad_()
+    assert not seen(may_be_differentiated, lambda f: vmap(vmap(f))(X))
     assert seen(may_be_differentiated, lambda f: vmap(vmap(f))(tracked))
-    assert seen(may_be_differentiated, lambda f: grad(lambda x: vmap(f)(x).sum())(x))
-    assert seen(may_be_differentiated, lambda f: jvp(vmap(f), (x,), (x,)))
+    assert seen(may_be_differentiated, lambda f: grad(lambda x: vmap(f)(x).sum())(X))
+    assert seen(may_be_differentiated, lambda f: jvp(vmap(f), (X,), (X,)))
+    assert seen(may_be_differentiated, lambda f: make_fx(f)(X))
     with torch.no_grad():
         assert not may_be_differentiated(tracked)

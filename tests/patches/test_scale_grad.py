@@ -63,6 +63,16 @@ def test_complex_values(wrap):
     assert_close(grad(wrap(lambda x: scale_grad(x, 3).abs().square().sum()))(x), 6 * x)
 
 
+def test_an_exported_program_keeps_the_scale():
+    class Reversal(torch.nn.Module):
+        def forward(self, x):
+            return scale_grad(x, -2.0).sum()
+
+    x = torch.ones(2, requires_grad=True)
+    program = torch.export.export(Reversal(), (torch.ones(2),)).module()
+    assert torch.autograd.grad(program(x), x)[0].tolist() == [-2, -2]
+
+
 def test_bad_scales():
     with pytest.raises(ValueError, match=r"broadcast to the shape \(3,\)"):
         scale_grad(torch.ones(3), torch.ones(2, 3))

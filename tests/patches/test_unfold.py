@@ -72,7 +72,9 @@ def test_agrees_with_torch_in_two_dims(mode):
 def test_long_runs_stay_a_view_when_differentiated():
     x = randn(2, 40).requires_grad_()
     assert unfold(x, 1, 16, 8).data_ptr() == x.data_ptr()
+    assert normalized_unfold(x, 1, 16, 8).data_ptr() == x.data_ptr()
     assert unfold(x, 1, 3).is_contiguous()
+    assert unfold(randn(4, 4), (0, 1), 3).is_contiguous()
     for f, oracle in PAIRS:
         f, oracle = (partial(g, dim=(1, 0), size=(16, 2), step=(8, 1)) for g in (f, oracle))
         nesting.assert_autograd(f, oracle, randn(3, 33))

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
-from functx._segments import arguments, bincount
+from functx import bincount, jacobian_sparsity
+from functx._segments import arguments
 from tests import nesting
 
 IDS = torch.tensor([3, 0, 3, 1, 0])
@@ -155,6 +156,11 @@ def test_a_bad_id_is_refused_when_compiled():
     f = torch.compile(vmap(lambda i: bincount(i, length=3)), fullgraph=True, backend="aot_eager")
     with pytest.raises(IndexError, match="id 3"):
         f(torch.tensor([[0, 1], [3, 1]]))
+
+
+def test_a_tracer_of_real_values_can_read_the_size():
+    pytest.importorskip("scipy")
+    assert jacobian_sparsity(lambda weights: bincount(IDS, weights))(randn(5)).nnz == 5
 
 
 def test_the_size_must_be_given_where_ids_have_no_values():

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.func import functionalize, grad, hessian, jacfwd, jacrev, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
-from torch.utils.flop_counter import FlopCounterMode
 
 from functx._segments import extrema, segment_reduce, segment_softmax, segments
 from tests import nesting
@@ -121,6 +121,35 @@ def test_a_masked_entry_gets_the_derivative_from_torch(reduce):
     assert_same_derivatives(*pair(reduce, 2), x, ids, second=False)
 
 
+@pytest.mark.parametrize("reduce", [*SMOOTH, "softmax"])
+def test_a_vectorised_jacobian_keeps_its_graph(reduce):
+    def curvature(g, x):
+        jacobian = torch.autograd.functional.jacobian(
+            lambda x: g(x.sin(), IDS).clamp(-9, 9).sin(), x, create_graph=True, vectorize=True
+        )
+        return torch.autograd.grad(jacobian.square().sum(), x)
+
+    x = randn(6).requires_grad_()
+    assert_close(*(curvature(g, x) for g in pair(reduce, 4)))
+
+
+@pytest.mark.parametrize("reduce", ["max", "prod"])
+def test_a_trace_made_without_derivatives_has_them(reduce):
+    f, oracle = pair(reduce, 4)
+    x, traced = randn(6), make_fx(lambda x, ids: f(x, ids))(randn(6), IDS.flip(0))
+    assert_close(jacrev(traced)(x, IDS), jacrev(oracle)(x, IDS))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_products_are_divided_only_where_that_is_safe(dtype):
+    f, oracle = pair("prod", 4)
+    for first, divides in [(2, True), (0, False), (1e-320, False)]:
+        x = torch.cat([torch.tensor([first], dtype=dtype), torch.randn(5, dtype=dtype)])
+        y, cotangent = f(x.requires_grad_(), IDS), torch.randn(4, dtype=dtype)
+        assert (y.grad_fn.name() == "_DivisibleBackward") == divides
+        assert_close(*(torch.autograd.grad(z, x, cotangent) for z in (y, oracle(x, IDS))))
+
+
 def test_sum_under_vmap():
     got = vmap(segment_reduce, (0, None))(torch.tensor([[1, 2, 3], [6, 5, 4]]), [0, 1, 0])
     assert got.tolist() == [[4, 2], [10, 5]]
@@ -144,8 +173,7 @@ def test_long_segments_are_differentiated_through_their_winners(reduce, full_ids
     assert_same_derivatives(f, oracle, x, ids, second=False)
     assert len(calls) > 3
     calls.clear()
-    with FlopCounterMode(display=False):  # A tracer must see a pattern that holds for other values.
-        f(x.requires_grad_(), ids)
+    make_fx(lambda x, ids: f(x, ids))(x, ids)  # A trace must hold for other values.
     grad(functionalize(lambda x: f(x, ids).sum()))(x)
     assert not calls
 

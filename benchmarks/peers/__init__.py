@@ -1,0 +1,1 @@
+"""functx beside the libraries that a user would pick instead."""

@@ -1,0 +1,126 @@
+"""Check that functx and its peers agree, time them on the same cores, and print Markdown tables."""
+
+import argparse
+import importlib
+import os
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+
+import torch
+
+from benchmarks.__main__ import duration
+from benchmarks.peers.contest import CONTESTS, FUNCTX, Outcome, hold
+
+TOPICS = {
+    "masked": "Masked Jacobians",
+    "per_sample": "Per-sample Jacobians",
+    "sparse": "Sparse Jacobians",
+    "segments": "Bins and segments",
+    "patches": "Patches",
+    "trees": "Trees",
+}
+PACKAGES = "torch jax asdex torchjd opacus backpack-for-pytorch torch-geometric unfoldNd optree"
+# With glibc's defaults, whether a large buffer costs page faults depends on what was freed before,
+# and that alone moves a time threefold. These make it keep all memory, as a tuned allocator does.
+ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+HEADER = "| Work | Library | Time | functx is | First call |\n|---|---|--:|---|--:|"
+
+
+def row(label: str, outcome: Outcome) -> list[str]:
+    """The cells after the library's name."""
+    if label in outcome.cannot_run:
+        return ["", f"not compared, as this raises {outcome.cannot_run[label]}", ""]
+    if label in outcome.disagrees:
+        return ["", f"**in disagreement**: {outcome.disagrees[label]}", ""]
+    ratio = outcome.seconds[label] / outcome.seconds[FUNCTX]
+    verdict = f"{ratio:,.2f}× faster" if ratio >= 1 else f"**{1 / ratio:,.2f}× slower**"
+    return [
+        duration(outcome.seconds[label]),
+        "" if label == FUNCTX else verdict,
+        duration(outcome.first_call[label]) if label in outcome.first_call else "",
+    ]
+
+
+def print_table(names: list[str], with_compiler: bool) -> int:
+    """Hold these contests in this process. Returns 1 if any answers differed."""
+    status = 0
+    print(HEADER, flush=True)
+    for name in names:
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        entries = {
+            label: make
+            for label, make in CONTESTS[name].build().items()
+            if with_compiler or not label.endswith(", compiled")
+        }
+        outcome = hold(entries)
+        status |= bool(outcome.disagrees)
+        for label in entries:
+            title = CONTESTS[name].title if label == FUNCTX else ""
+            print("| " + " | ".join([title, label, *row(label, outcome)]) + " |", flush=True)
+    return status
+
+
+def version(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"{package} (not installed)"
+
+
+def keep_to_cores(count: int | None) -> int:
+    """Confine this process and its children to `count` cores, and return how many they have.
+
+    A thread count would not do: XLA ignores torch's, and sizes its pool by the affinity.
+    """
+    if not hasattr(os, "sched_setaffinity"):
+        if count:
+            sys.exit("--cores needs CPU affinity, which this system lacks; leave it out")
+        return os.cpu_count() or 1
+    cores = sorted(os.sched_getaffinity(0))
+    if count is not None and not 1 <= count <= len(cores):
+        sys.exit(f"--cores must be from 1 to {len(cores)}, got {count}")
+    os.sched_setaffinity(0, cores[:count])
+    return len(cores[:count])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
+    parser.add_argument("names", nargs="*", help="topics, or parts of the names of cases")
+    parser.add_argument("--cores", type=int, help="how many cores to use (default: all)")
+    parser.add_argument("--quick", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    for topic in TOPICS:
+        importlib.import_module(f"benchmarks.peers.{topic}")
+    if options.child:
+        return print_table(options.names, with_compiler=not options.quick)
+
+    chosen = [
+        name
+        for name, contest in CONTESTS.items()
+        if any(part in name or part == contest.topic for part in options.names or [""])
+    ]
+    if not chosen:
+        parser.error(f"no case matches {options.names}; there are: {', '.join(CONTESTS)}")
+    cores = keep_to_cores(options.cores)
+    print(f"Cores: {cores}. Versions: {', '.join(map(version, PACKAGES.split()))}.")
+    failures = 0
+    with tempfile.TemporaryDirectory() as cache:  # Empty, so that a first call really compiles.
+        env = {**ALLOCATOR, "TORCHINDUCTOR_CACHE_DIR": cache, **os.environ, "JAX_PLATFORMS": "cpu"}
+        env |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(cores))
+        for topic, heading in TOPICS.items():
+            if names := [name for name in chosen if CONTESTS[name].topic == topic]:
+                print(f"\n## {heading}\n", flush=True)
+                command = [sys.executable, "-m", "benchmarks.peers", "--child", *names]
+                child = subprocess.run(command + ["--quick"] * options.quick, env=env)
+                if child.returncode:
+                    failures += 1
+                    print(f"{topic} failed with status {child.returncode}", file=sys.stderr)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -11,7 +11,7 @@ from importlib import metadata
 import torch
 
 from benchmarks.__main__ import duration
-from benchmarks.peers.contest import CONTESTS, FUNCTX, Outcome, hold
+from benchmarks.peers.contest import COMPILED, CONTESTS, FUNCTX, Outcome, hold
 
 TOPICS = {
     "masked": "Masked Jacobians",
@@ -25,22 +25,32 @@ PACKAGES = "torch jax asdex torchjd opacus backpack-for-pytorch torch-geometric 
 # With glibc's defaults, whether a large buffer costs page faults depends on what was freed before,
 # and that alone moves a time threefold. These make it keep all memory, as a tuned allocator does.
 ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-HEADER = "| Work | Library | Time | functx is | First call |\n|---|---|--:|---|--:|"
+HEADER = """\
+| Work | Library | Time | First call | functx is | Compiled, it is |
+|---|---|--:|--:|---|---|"""
 
 
 def row(label: str, outcome: Outcome) -> list[str]:
     """The cells after the library's name."""
     if label in outcome.cannot_run:
-        return ["", f"not compared, as this raises {outcome.cannot_run[label]}", ""]
+        return ["cannot run", "", outcome.cannot_run[label], ""]
     if label in outcome.disagrees:
-        return ["", f"**in disagreement**: {outcome.disagrees[label]}", ""]
-    ratio = outcome.seconds[label] / outcome.seconds[FUNCTX]
-    verdict = f"{ratio:,.2f}× faster" if ratio >= 1 else f"**{1 / ratio:,.2f}× slower**"
-    return [
-        duration(outcome.seconds[label]),
-        "" if label == FUNCTX else verdict,
-        duration(outcome.first_call[label]) if label in outcome.first_call else "",
+        return ["**disagrees**", "", outcome.disagrees[label], ""]
+    first_call = duration(outcome.first_call[label]) if label in outcome.first_call else ""
+    verdicts = [
+        verdict(outcome.seconds[ours], outcome.seconds[label])
+        if ours in outcome.seconds and not label.startswith(FUNCTX)
+        else ""
+        for ours in (FUNCTX, COMPILED)
     ]
+    return [duration(outcome.seconds[label]), first_call, *verdicts]
+
+
+def verdict(ours: float, theirs: float) -> str:
+    """Differences under a tenth are noise."""
+    if theirs >= 1.1 * ours:
+        return f"{theirs / ours:,.1f}× faster"
+    return f"**{ours / theirs:,.1f}× slower**" if ours >= 1.1 * theirs else "level"
 
 
 def print_table(names: list[str], with_compiler: bool) -> int:

@@ -3,18 +3,27 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs wheel-check git-check notebooks bench
 
 demo: $(VENV)/.base
 	@for job in examples/job*.py; do echo "== $$job"; $(BIN)/python $$job || exit 1; done
 
-test: lint
+test: lint docs wheel-check
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
+
+wheel-check git-check: %-check: $(VENV)/.dev
+	.ci/installed $(BIN) $*
+
+notebooks: $(VENV)/.dev
+	$(BIN)/python notebooks/refresh.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

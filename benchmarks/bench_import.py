@@ -15,7 +15,9 @@ print(time.perf_counter() - start)
 
 
 def run(program: str) -> str:
-    return subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        [sys.executable, "-c", program], check=True, capture_output=True, text=True
+    ).stdout
 
 
 @case("Starting Python and importing functx", scales=(1,))

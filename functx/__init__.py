@@ -3,9 +3,9 @@
 from functx import plot
 from functx._dedup import Dedup, dedup, unique
 from functx._masked import masked_jacfwd, masked_jacrev
-from functx._patches import normalized_unfold, patch_counts, scale_grad, unfold
+from functx._patches import fold, normalized_unfold, patch_counts, patchwise, scale_grad, unfold
 from functx._per_sample import ntk, per_sample_jacrev, per_sample_norms, transformable
-from functx._segments import bincount
+from functx._segments import bincount, segment_reduce, segment_softmax
 from functx._sparse import (
     SparseMatrix,
     Sparsity,
@@ -23,6 +23,7 @@ __all__ = [
     "Unravel",
     "bincount",
     "dedup",
+    "fold",
     "hessian_sparsity",
     "jacobian_sparsity",
     "masked_jacfwd",
@@ -31,11 +32,14 @@ __all__ = [
     "ntk",
     "params_of",
     "patch_counts",
+    "patchwise",
     "per_sample_jacrev",
     "per_sample_norms",
     "plot",
     "ravel_pytree",
     "scale_grad",
+    "segment_reduce",
+    "segment_softmax",
     "sparse_hessian",
     "sparse_jacobian",
     "transformable",

@@ -8,6 +8,7 @@ from torch.autograd.graph import Node
 # Stock modules call these kernels, so they are what a `TorchFunctionMode` gets to replace.
 # `TransformerEncoder` reads its padding mask's values with the first, which `vmap` cannot do.
 is_left_aligned = torch._nested_tensor_from_mask_left_aligned
+weight_norm = torch._weight_norm
 pack_padded = torch._pack_padded_sequence
 pad_packed = torch._pad_packed_sequence
 

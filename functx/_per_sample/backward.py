@@ -1,7 +1,7 @@
 """One forward and one backward pass over some samples, giving each parameter's block."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +13,12 @@ from functx._core import pytree
 from functx._core.checks import accumulation_dtype
 from functx._core.private import is_traced
 from functx._core.pytree import Flat
-from functx._per_sample.blocks import Block, Factors, map_block, tensors_of
+from functx._per_sample.blocks import Block, Factors, tensors_of
 from functx._per_sample.inputs import Batch, check_fits, explaining_training_mode
 from functx._per_sample.job import Job, Outputs, as_rows
 from functx._per_sample.layers import Use, consumers_in, join, joined_size, keeps_ids, uses_of
 from functx._per_sample.transformable import PortableKernels
+from functx._per_sample.watching import Watching
 
 Admit = Callable[[Outputs], None]
 
@@ -30,46 +31,8 @@ class Pass(NamedTuple):
     aux: list[Tensor]
 
 
-class Passes:
-    """Differentiates a batch, a chunk at a time. `admit` may refuse what a forward pass gave."""
-
-    def __init__(self, job: Job, params: Flat, batch: Batch, admit: Admit | None = None) -> None:
-        self.job, self.params, self.batch, self.admit = job, params, batch, admit
-        self.first: Outputs | None = None
-
-    def __call__(self, rows: slice) -> Pass:
-        with self._same_draws(rows):
-            return _differentiate(self.job, self.params, self.batch.part(rows), self._check)
-
-    def _check(self, outputs: Outputs) -> None:
-        if self.first is None:
-            self.first = outputs
-        if outputs.shapes != self.first.shapes:
-            raise ValueError(
-                f"f and mask must give equally many outputs for every sample, got the shapes "
-                f"{self.first.shapes} and {outputs.shapes}; pass indices padded to one length, or "
-                "group the samples by count"
-            )
-        if self.admit is not None:
-            self.admit(outputs)
-
-    def _same_draws(self, rows: slice) -> AbstractContextManager[Any]:
-        """With `randomness="same"`, rewind the generator after each chunk but the last."""
-        if self.job.randomness != "same" or rows.stop == self.batch.size:
-            return nullcontext()
-        device = self.params.leaves[0].device
-        if device.type in ("cpu", "meta"):
-            return torch.random.fork_rng([])
-        return torch.random.fork_rng([device], device_type=device.type)
-
-
-def _differentiate(job: Job, params: Flat, batch: Batch, admit: Admit) -> Pass:
-    if batch.size == 0:  # Many operations fail under an empty vmap, and the shapes are needed.
-        zeros = Batch([x.new_zeros(1, *x.shape[1:]) for x in batch.leaves], batch.skeleton)
-        one = _differentiate(job, params, zeros, admit)
-        blocks = [map_block(lambda x: x[:0], block) for block in one.blocks]
-        return Pass(blocks, one.outputs, [x[:0] for x in one.aux])
-
+def differentiate(job: Job, params: Flat, batch: Batch, admit: Admit) -> Pass:
+    """The Jacobians of samples that take the same branches. `admit` sees the outputs first."""
     passes = []  # Only tensors can leave vmap. The rest is the same for all samples.
 
     def of_sample(*leaves: Tensor) -> tuple[list[list[Tensor]], list[Tensor]]:
@@ -106,7 +69,7 @@ def _by_entries(job: Job, params: Flat, sample: Any, admit: Admit) -> Pass:
 
 def _by_factors(job: Job, params: Flat, sample: Any, admit: Admit, samples: int) -> Pass:
     """The same, with the backward pass stopped at the results of the layers worth factoring."""
-    mode, seen = _WatchingForHooks(), []
+    mode, seen = Watching(may_diverge=job.randomness != "same"), []
 
     def forward(*tracked: Tensor) -> tuple[Tensor, list[Tensor]]:
         sources = [get_gradient_edge(leaf) for leaf in tracked]
@@ -199,22 +162,6 @@ def _rows(gradients: Tensor, outputs: Outputs) -> Tensor:
 
 def _matrix(gradients: Tensor) -> Tensor:
     return gradients.flatten(1) if gradients.ndim > 1 else gradients[:, None]
-
-
-class _WatchingForHooks(PortableKernels):
-    """A hook can change a gradient between a layer's result and its weight, unseen in the graph."""
-
-    saw_hook = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func in _WAYS_TO_HOOK:
-            self.saw_hook = True
-        return super().__torch_function__(func, types, args, kwargs)
-
-
-_WAYS_TO_HOOK = {Tensor.register_hook, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
 
 
 @contextmanager

@@ -66,6 +66,32 @@ def tensors_of(blocks: Sequence[Block]) -> list[Tensor]:
     return [x for part in parts for x in part]
 
 
+def form(block: Block) -> list[Any]:
+    """What must agree for blocks to be concatenated as they are."""
+    return [(x.shape[1:], x.dtype) for x in tensors_of([block])]
+
+
+def stacked(blocks: Sequence[Block], sizes: Sequence[int]) -> Block:
+    """One parameter's blocks for runs of `sizes` samples, as one block."""
+    present = [block for block in blocks if block is not None]
+    if not present:
+        return None
+    if any(form(block) != form(present[0]) for block in present):
+        blocks = [None if block is None else entries(block) for block in blocks]
+        present = [block for block in blocks if block is not None]
+    sides = []
+    for side, like in enumerate(tensors_of(present[:1])):
+        parts = [
+            like.new_zeros(size, *like.shape[1:]) if block is None else tensors_of([block])[side]
+            for block, size in zip(blocks, sizes, strict=True)
+        ]
+        sides.append(torch.cat(parts))
+    if isinstance(present[0], Tensor):
+        return sides[0]
+    cancels = any(isinstance(block, Factors) and block.cancels for block in present)
+    return Factors(sides[0], sides[1], present[0].height, cancels)
+
+
 def are_plain_values(blocks: Sequence[Block]) -> bool:
     """Whether nothing batches, differentiates or records what is done with `blocks`."""
     if is_traced() or in_transform() or in_forward_ad():

@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     def size(self) -> int:
         return self.leaves[0].shape[0]
 
-    def part(self, rows: slice) -> "Batch":
+    def part(self, rows: slice | Tensor) -> "Batch":
         return Batch([leaf[rows] for leaf in self.leaves], self.skeleton)
 
 

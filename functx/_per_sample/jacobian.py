@@ -1,7 +1,7 @@
 """Per-sample Jacobians, entry by entry."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from functx._core.checks import named_after
 from functx._core.chunking import chunked
 from functx._core.pytree import Flat, Tree
 from functx._masked.masks import Mask
-from functx._per_sample.backward import Passes
 from functx._per_sample.blocks import (
     Block,
     are_plain_values,
@@ -23,6 +22,7 @@ from functx._per_sample.blocks import (
 )
 from functx._per_sample.inputs import as_batch, as_params, check_fits
 from functx._per_sample.job import Job, Outputs
+from functx._per_sample.passes import Passes
 
 
 def per_sample_jacrev(
@@ -86,20 +86,15 @@ def per_sample_jacrev(
                 "use ntk or per_sample_norms, which do not build it, or pass a mask",
             )
 
-        run = Passes(job, tree, samples, admit)
+        passes, sink = Passes(job, tree, samples, admit), _Matrices(tree, samples.size, flat)
         with chunked(samples.size, job.chunk_size, progress, job.name) as pieces:
-            sink = None
             for rows in pieces:
-                blocks, outputs, aux = run(rows)
+                blocks, outputs, aux = passes(rows)
                 auxes.append(aux)
-                if sink is None:
-                    direct = (flat or rows.stop < samples.size) and are_plain_values(blocks)
-                    sink = (_Writing if direct else _Joining)(tree, outputs, samples.size, flat)
                 with full_precision(tree.leaves[0].device):
-                    sink.add(rows, blocks)
-                del blocks
-        assert sink is not None
-        matrices = sink.matrices()
+                    sink.add(rows, blocks, outputs)
+                del blocks  # before the next are computed
+        matrices = sink.result()
         if flat:
             result = matrices[0].reshape(samples.size, *outputs.shapes[0], width)
         else:
@@ -112,41 +107,47 @@ def per_sample_jacrev(
     return named_after(f, jacobians)
 
 
-class _Joining:
-    """Builds `[B, O, P]`, for each parameter or for all together, by concatenation."""
+class _Matrices:
+    """Builds `[B, O, P]`, for each parameter or for all together, from chunks of blocks."""
 
-    def __init__(self, params: Flat, outputs: Outputs, samples: int, flat: bool) -> None:
+    def __init__(self, params: Flat, samples: int, flat: bool) -> None:
         self.groups = [params.leaves] if flat else [[leaf] for leaf in params.leaves]
-        self.outputs, self.samples = outputs, samples
-        self.parts: list[list[Tensor]] = [[] for _ in self.groups]
+        self.samples, self.flat = samples, flat
+        self.written: list[Tensor] = []
+        self.parts: list[list[Tensor]] = []
 
-    def add(self, rows: slice, blocks: list[Block]) -> None:
-        remaining, lead = iter(blocks), (rows.stop - rows.start, self.outputs.rows)
+    def add(self, rows: slice, blocks: list[Block], outputs: Outputs) -> None:
+        would_copy = self.flat or rows.stop - rows.start < self.samples
+        if would_copy and not self.parts and are_plain_values(blocks):
+            self._write(rows, iter(blocks), outputs)
+            return
+        if not self.parts:
+            self.parts = [[x[: rows.start]] for x in self.written] or [[] for _ in self.groups]
+        self._join(rows, iter(blocks), outputs)
+
+    def result(self) -> list[Tensor]:
+        return [cat(parts, 0) for parts in self.parts] or self.written
+
+    def _join(self, rows: slice, blocks: Iterator[Block], outputs: Outputs) -> None:
         for group, parts in zip(self.groups, self.parts, strict=True):
-            dtype, columns = self.outputs.dtype(group), []
+            dtype, columns = outputs.dtype(group), []
             for leaf in group:
-                block = next(remaining)
+                block = next(blocks)
                 if block is None:
-                    block = torch.zeros(*lead, leaf.numel(), dtype=dtype, device=leaf.device)
+                    shape = rows.stop - rows.start, outputs.rows, leaf.numel()
+                    block = torch.zeros(shape, dtype=dtype, device=leaf.device)
                 columns.append(entries(block).to(dtype))
             parts.append(cat(columns, 2))
 
-    def matrices(self) -> list[Tensor]:
-        return [cat(parts, 0) for parts in self.parts]
-
-
-class _Writing(_Joining):
-    """Builds the same by writing each block into its place, when no derivative is wanted."""
-
-    def add(self, rows: slice, blocks: list[Block]) -> None:
-        remaining = iter(blocks)
-        for group, parts in zip(self.groups, self.parts, strict=True):
+    def _write(self, rows: slice, blocks: Iterator[Block], outputs: Outputs) -> None:
+        """The same with no copy, which carries no derivative."""
+        for at, group in enumerate(self.groups):
             sizes = [leaf.numel() for leaf in group]
-            if not parts:
-                shape = self.samples, self.outputs.rows, sum(sizes)
-                parts.append(group[0].new_empty(shape, dtype=self.outputs.dtype(group)))
-            for place in parts[0][rows].split(sizes, 2):
-                write_entries(next(remaining), place)
+            if rows.start == 0:
+                shape = self.samples, outputs.rows, sum(sizes)
+                self.written.append(group[0].new_empty(shape, dtype=outputs.dtype(group)))
+            for place in self.written[at][rows].split(sizes, 2):
+                write_entries(next(blocks), place)
 
 
 def _as_tree(matrices: list[Tensor], outputs: Outputs, params: Flat) -> Tree:

@@ -1,18 +1,18 @@
 """Assembling a kernel from tiles, with the Jacobians of only two runs of samples in memory."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from functx._core.chunking import chunked, chunks
 from functx._core.pytree import Flat
-from functx._per_sample.backward import Passes
-from functx._per_sample.blocks import Block, Factors, cat, full_precision, tensors_of
+from functx._per_sample.blocks import Block, cat, form, full_precision, stacked, tensors_of
 from functx._per_sample.contraction import inner_products, mirrored
 from functx._per_sample.inputs import Batch, check_fits
 from functx._per_sample.job import Job, Outputs, widest
+from functx._per_sample.passes import Passes
 from functx._per_sample.squares import with_cancellation_marked
 
 # Each panel of rows differentiates the columns again, so small chunks are gathered up to this.
@@ -93,7 +93,7 @@ class Assembly:
             blocks, outputs, _ = passes(piece)
             with full_precision(self.device):
                 blocks = with_cancellation_marked(blocks)
-            if waiting and _form(blocks) != _form(waiting[0].blocks):
+            if waiting and [form(b) for b in blocks] != [form(b) for b in waiting[0].blocks]:
                 held = 0
                 yield _joined(waiting)
             waiting.append(Panel(blocks, outputs, piece.start, piece.stop))
@@ -116,22 +116,12 @@ class Assembly:
         )
 
 
-def _form(blocks: list[Block]) -> list[Any]:
-    """What must agree for the blocks of two chunks to be concatenated."""
-    return [[x.shape[1:] for x in tensors_of([block])] for block in blocks]
-
-
 def _joined(waiting: list[Panel]) -> Panel:
     """The panels as one. They are taken out of `waiting`, and freed as they are copied."""
     panels = [waiting.pop(0) for _ in range(len(waiting))]
     if len(panels) == 1:
         return panels[0]
-    blocks: list[Block] = []
-    while panels[0].blocks:
-        parts: list[Any] = [panel.blocks.pop(0) for panel in panels]
-        if isinstance(parts[0], Factors):
-            left, right = (torch.cat([part[side] for part in parts]) for side in (0, 1))
-            blocks.append(Factors(left, right, parts[0].height, any(p.cancels for p in parts)))
-        else:
-            blocks.append(None if parts[0] is None else torch.cat(parts))
+    sizes = [panel.stop - panel.start for panel in panels]
+    count = len(panels[0].blocks)
+    blocks = [stacked([panel.blocks.pop(0) for panel in panels], sizes) for _ in range(count)]
     return Panel(blocks, panels[0].outputs, panels[0].start, panels[-1].stop)

@@ -32,4 +32,6 @@ def test_stock_code_calls_these_kernels():
     with Recording():
         encoder(x, src_key_padding_mask=torch.tensor([[False, True]]))
         pad_packed_sequence(pack_padded_sequence(x, [2], batch_first=True))
+        nn.utils.parametrizations.weight_norm(nn.Linear(4, 2))(x)
+    assert private.weight_norm in seen
     assert seen >= {private.is_left_aligned, private.pack_padded, private.pad_packed}

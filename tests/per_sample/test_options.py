@@ -13,9 +13,10 @@ from torch.testing import assert_close
 
 from functx import ntk, params_of, per_sample_jacrev, per_sample_norms, unravel
 from functx._per_sample import contraction
-from functx._per_sample.backward import Passes
 from functx._per_sample.inputs import as_batch, as_params
 from functx._per_sample.job import Job
+from functx._per_sample.passes import Passes
+from tests.nesting import assert_autograd, assert_nests
 from tests.per_sample.zoo import ZOO, gram, looped_jacobian, randn, traced_gram, weights
 
 
@@ -103,6 +104,38 @@ def test_tree_of_real_and_complex_outputs(params):
     real, imag = vmap(jacrev(parts), (None, 0))(params, x)
     got = per_sample_jacrev(lambda p, x: (torch.complex(*parts(p, x)), net(p, x)))(params, x)
     assert_close(got, ({k: torch.complex(real[k], imag[k]) for k in real}, real))
+
+
+def branching(w, x):
+    return (w @ x).sin() if x[0] > 0 else x.detach() * w.detach().sum() + w[0]
+
+
+def test_samples_that_branch_apart_keep_their_order_and_derivatives():
+    w, x = randn(8, 8), randn(5, 8)
+    x[:, 0] = torch.tensor([-1, -1, 1, -1, 1])
+    with_aux = per_sample_jacrev(lambda w, x: (branching(w, x), x), has_aux=True)
+    assert_close(with_aux(w, x)[1], x)
+
+    def plain(w):
+        return torch.stack([jacrev(branching)(w, row) for row in x])
+
+    def ours(w):  # The first chunk is constant, and the second is not.
+        return per_sample_jacrev(branching, chunk_size=2)(w, x)
+
+    assert_nests(ours, plain, w, depth=1)
+    assert_autograd(ours, plain, w)
+
+
+def test_a_branch_inside_a_nested_call_splits_the_right_samples():
+    def outer(w, x):
+        inner = per_sample_norms(lambda w, y: (w @ y).sin() if x[0] > 0 else (w @ y).cos())
+        return inner(w, torch.stack([x, x.flip(0)])).sum()
+
+    w, x = randn(8, 8), randn(3, 8)
+    x[:, 0] = torch.tensor([1, -1, 1])
+    assert_all_match(outer, None, w, (x,), looped_jacobian(outer, w, (x,)))
+    with pytest.raises(RuntimeError, match="data-dependent control flow"):
+        vmap(ntk(branching), (None, 0))(w, x[:, None])
 
 
 def test_stock_lstm_passed_directly():

@@ -47,6 +47,10 @@ LAYERS = {
     "gru cell": (lambda: nn.GRUCell(4, 3), lambda m, x: m(x[1], m(x[0]))),
     "tanh cell": (lambda: nn.RNNCell(4, 3), lambda m, x: m(x[1], m(x[0]))),
     "relu cell": (lambda: nn.RNNCell(4, 3, False, "relu"), lambda m, x: m(x[1], m(x[0]))),
+    "prelu": (lambda: nn.PReLU(3), call),
+    "scalar prelu": (nn.PReLU, lambda m, x: (m(x.sum()), m(x[0, 0]))),
+    "bilinear": (lambda: nn.Bilinear(4, 2, 3), lambda m, x: m(x, x[..., 2:].flip(0))),
+    "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 2)), call),
     "attention": (nn.Identity, lambda _, x: F.scaled_dot_product_attention(*[x[None]] * 3)),
     "multi-head": (
         lambda: nn.MultiheadAttention(4, 2, batch_first=True),

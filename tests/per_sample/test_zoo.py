@@ -5,10 +5,10 @@ from torch.testing import assert_close
 from functx import ntk, per_sample_jacrev, per_sample_norms, ravel_pytree
 from functx._core import pytree
 from functx._per_sample import contraction, panels
-from functx._per_sample.backward import Passes
 from functx._per_sample.blocks import Factors
 from functx._per_sample.inputs import as_batch, as_params
 from functx._per_sample.job import Job
+from functx._per_sample.passes import Passes
 from functx._per_sample.squares import with_cancellation_marked
 from tests.per_sample.zoo import ZOO, gram, looped_jacobian, traced_gram
 

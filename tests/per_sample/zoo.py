@@ -176,6 +176,43 @@ def gpt2():
 
 
 @animal
+def padded_bert():
+    """It skips the mask where nothing is padded, which is a branch on the sample."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 20}
+    config = transformers.BertConfig(
+        vocab_size=50, num_hidden_layers=1, max_position_embeddings=8, **sizes
+    )
+    module = transformers.BertForSequenceClassification(config).double().eval()
+
+    def f(p, ids, visible):
+        return functional_call(module, p, (ids[None], visible[None])).logits[0]
+
+    visible = torch.arange(3) < torch.tensor([3, 1, 2, 3, 3])[:, None]
+    factored = ("bert.embeddings.word_embeddings.weight", "bert.pooler.dense.weight")
+    return Animal(f, params_of(module), (torch.randint(50, (B, 3)), visible.long()), factored)
+
+
+@animal
+def branches():
+    def f(p, x, steps):
+        x = p["expert"] @ x if steps > 1 else x * p["scale"]
+        while steps > 0:
+            x, steps = (p["repeated"] @ x).tanh(), steps - 1
+        return (p["shared"] @ x)[:2]
+
+    params = weights(expert=(12, 12), scale=(), repeated=(12, 12), shared=(12, 12))
+    return Animal(f, params, (randn(B, 12), torch.tensor([0, 2, 1, 3, 1])), ("expert", "shared"))
+
+
+@animal
+def layers_with_fused_kernels():
+    """As many samples as channels is where torch's own backward of PReLU is silently wrong."""
+    conv = nn.utils.parametrizations.weight_norm(nn.Conv2d(2, B, 1))
+    return of_module(nn.Sequential(conv, nn.PReLU(B), nn.AvgPool2d(B)), randn(B, 2, B, B))
+
+
+@animal
 def frozen_and_unused():
     module = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 8))
     module[0].weight.requires_grad_(False)

@@ -1,0 +1,51 @@
+"""What `f` does that its autograd graph does not show: hooks, and branches on a sample's values."""
+
+from typing import Any
+
+from torch import Tensor
+
+from functx._core.private import layers, outside_transforms, running_transforms, whole_batch
+from functx._per_sample.transformable import PortableKernels
+
+_WAYS_TO_HOOK = {Tensor.register_hook, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
+
+
+class Diverged(BaseException):  # so that no `except Exception` in `f` swallows it
+    """The samples of the `vmap` at `level` disagree on a condition, and must be run apart."""
+
+    def __init__(self, level: int, groups: list[Tensor]) -> None:
+        super().__init__()
+        self.level, self.groups = level, groups
+
+
+class Watching(PortableKernels):
+    """Make one directly inside the `vmap` over the samples."""
+
+    def __init__(self, may_diverge: bool) -> None:
+        super().__init__()
+        self.level, self.may_diverge = running_transforms()[-1].level, may_diverge
+        # A hook can change a gradient between a layer's result and its weight.
+        self.saw_hook = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func in _WAYS_TO_HOOK:
+            self.saw_hook = True
+        elif func is Tensor.__bool__ and (verdict := self._decide(args[0])) is not None:
+            return verdict
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _decide(self, condition: Tensor) -> bool | None:
+        """The truth of `condition` if all samples share it. None leaves it to torch."""
+        levels = [transform.level for transform, _ in layers(condition) if transform.kind == "Vmap"]
+        if not levels or condition.numel() != 1:
+            return None
+        values = whole_batch(condition)
+        with outside_transforms():
+            flags = values.flatten() != 0
+            if flags.all() or not flags.any():
+                return bool(flags.all())
+            if self.may_diverge and levels == [self.level]:
+                raise Diverged(self.level, [flags.nonzero()[:, 0], (~flags).nonzero()[:, 0]])
+        return None

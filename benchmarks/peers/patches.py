@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.bench_segments import with_gradient
 from benchmarks.peers.contest import COMPILED, FUNCTX, Entries, Entry, compiled, contest
-from functx._patches import fold, unfold
+from functx import fold, unfold
 
 
 def as_columns(patches: Tensor) -> Tensor:

@@ -53,10 +53,10 @@ def ours(transform: Callable, model: nn.Module, x: Tensor, answer: Callable) -> 
     def enter(f):
         return Entry(lambda: f(params, x), answer)
 
-    return {
-        FUNCTX: lambda: enter(transform(model)),
-        COMPILED: lambda: compiled(transform(model), enter),
-    }
+    entries = {FUNCTX: lambda: enter(transform(model))}
+    if isinstance(model[0], nn.Linear):  # Compiling the other models too would take minutes.
+        entries[COMPILED] = lambda: compiled(transform(model), enter)
+    return entries
 
 
 def after_opacus(model: nn.Module, x: Tensor, mode: str, read: Callable) -> Entry:

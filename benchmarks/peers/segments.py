@@ -16,7 +16,7 @@ from benchmarks.peers.contest import (
     contest,
     jitted,
 )
-from functx._segments import bincount, segment_reduce, segment_softmax
+from functx import bincount, segment_reduce, segment_softmax
 
 
 def in_geometric(reduce: str, count: int) -> Callable:

@@ -97,7 +97,7 @@ def _by_factors(job: Job, params: Flat, sample: Any, admit: Admit, samples: int)
     check_fits(
         [samples, held + y.numel() ** 2],
         outputs.dtype(params.leaves),
-        y.device,
+        params.leaves,
         f"with {outputs.rows} outputs for each sample, the table of gradients",
         "pass a smaller chunk_size, or a mask that keeps fewer outputs",
     )

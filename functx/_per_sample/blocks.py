@@ -107,7 +107,8 @@ def entries(block: Factors | Tensor) -> Tensor:
     if block.is_lookup:
         rows = right.to(accumulation_dtype(right.dtype))
         zeros = rows.new_zeros(*block.lead, *block.weight_shape)
-        product = zeros.scatter_add(3, left.expand(rows.shape), rows).to(right.dtype)
+        scatter = zeros.scatter_add_ if are_plain_values([block]) else zeros.scatter_add
+        product = scatter(3, left.expand(rows.shape), rows).to(right.dtype)
     elif left.shape[3] == 1:  # A matrix product over one token is much slower.
         product = left.mT * right
     else:

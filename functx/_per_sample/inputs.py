@@ -1,7 +1,7 @@
 """Checking the function, the parameters and the batch, and adapting a module to one sample."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch.func import functional_call
 from functx._core import pytree
 from functx._core.checks import as_tensor, describe
 from functx._core.memory import format_bytes, memory_bytes
+from functx._core.private import in_transform, is_traced, whole_batch
 from functx._core.pytree import Flat, Skeleton, Tree
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -175,9 +176,13 @@ def check_randomness(randomness: object) -> None:
 
 
 def check_fits(
-    shape: list[int], dtype: torch.dtype, device: torch.device, what: str, fix: str
+    shape: list[int], dtype: torch.dtype, sources: Sequence[Tensor], what: str, fix: str
 ) -> None:
-    """Refuse a tensor that the machine could never hold."""
+    """Refuse a tensor, computed from `sources`, that the machine could never hold."""
+    if not is_traced() and in_transform():  # There is one for each example of an outer `vmap`.
+        outer = [whole_batch(x).shape[: -x.ndim or None] for x in sources]
+        shape = [*max(outer, key=math.prod), *shape]
+    device = sources[0].device
     needed, total = math.prod(shape) * dtype.itemsize, memory_bytes(device)
     if needed > total:
         raise ValueError(

@@ -81,7 +81,7 @@ def per_sample_jacrev(
             check_fits(
                 [samples.size, outputs.rows, width],
                 outputs.dtype(tree.leaves),
-                tree.leaves[0].device,
+                [*tree.leaves, *samples.leaves],
                 "the Jacobian",
                 "use ntk or per_sample_norms, which do not build it, or pass a mask",
             )

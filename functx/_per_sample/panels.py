@@ -110,7 +110,7 @@ class Assembly:
         check_fits(
             shape,
             outputs.dtype(self.params.leaves),
-            self.device,
+            [*self.params.leaves, *self.rows.leaves],
             "the kernel",
             "pass trace=True, a mask, fewer samples in against, or a group to share the rows",
         )

@@ -158,3 +158,11 @@ def test_backward_pass_larger_than_memory():
     norms = per_sample_norms(lambda w, x: (w.sum() * x).expand(10**4))
     with pytest.raises(ValueError, match=r"GiB.*smaller chunk_size"):
         norms(torch.ones(10**6), torch.ones(10**4))
+
+
+def test_result_larger_than_memory_only_under_vmap():
+    ensemble = torch.ones(1).expand(10**4, 10**6)
+    with pytest.raises(ValueError, match=r"shape \[10000, 5000, 1, 1000000\]"):
+        vmap(per_sample_jacrev(lambda w, x: w[0] * x, chunk_size=1), (0, None))(
+            ensemble, torch.ones(5000)
+        )

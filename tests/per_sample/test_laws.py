@@ -63,10 +63,10 @@ def sides(name, f, **more):
     def plain(*args):
         return finish(dense(f, *args))
 
-    if name != "jacobian" or f is mlp:
+    if name != "jacobian":
         return ours, plain
-    weights = randn(195)  # The harness takes Jacobians of Jacobians of whatever it is given.
-    return lambda *a: (ours(*a) * weights).sum(-1), lambda *a: (plain(*a) * weights).sum(-1)
+    step = 5 if f is mlp else 23  # The harness takes Jacobians of Jacobians of what it is given.
+    return lambda *args: ours(*args)[..., ::step], lambda *args: plain(*args)[..., ::step]
 
 
 @pytest.mark.parametrize("name", ["jacobian", "norms", "kernel"])

@@ -176,11 +176,11 @@ def test_the_kernel_of_an_mlp_builds_no_weight_jacobian(monkeypatch):
     assert built == []  # The biases are absorbed too.
 
 
-def test_flat_jacobian_is_written_in_place(params):
-    x = randn(64, 8)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        per_sample_jacrev(net, [0], flat=True, chunk_size=32)(params, x)
-    assert [e.name for e in profile.events()].count("aten::cat") <= 4  # those of the outputs
+def test_flat_jacobian_is_written_in_place(params, monkeypatch):
+    x = randn(5, 8)
+    J = looped_jacobian(net, params, (x,))
+    monkeypatch.delattr("functx._per_sample.jacobian._Matrices._join")
+    assert_close(per_sample_jacrev(net, flat=True)(params, x), J)
 
 
 @pytest.mark.parametrize("chunk_size", [None, 2])

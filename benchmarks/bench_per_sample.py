@@ -30,13 +30,13 @@ def cnn(scale: int) -> tuple[nn.Module, torch.Tensor]:
 
 
 def transformer(scale: int) -> tuple[nn.Module, torch.Tensor]:
-    width = 4 * round(16 * scale**0.5)
+    width, words = 4 * round(16 * scale**0.5), round(1000 * scale**0.5)
     layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 2)
     model = nn.Sequential(
-        nn.Embedding(1000, width), encoder, nn.Flatten(), nn.Linear(16 * width, 1)
+        nn.Embedding(words, width), encoder, nn.Flatten(), nn.Linear(16 * width, 1)
     )
-    return model, torch.randint(1000, (128, 16))
+    return model, torch.randint(words, (128, 16))
 
 
 def by_hand(model: nn.Module, params: dict, x: torch.Tensor) -> torch.Tensor:

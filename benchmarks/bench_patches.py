@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from benchmarks.bench_segments import with_gradient
 from benchmarks.harness import Work, case, peak_bytes
-from functx._patches import fold, normalized_unfold, patch_counts, patchwise, unfold
+from functx import fold, normalized_unfold, patch_counts, patchwise, unfold
 
 
 @case("Squared patch loss: 4×16×128×128, 5×5 at step 2, forward and backward", target=1.25)

@@ -5,7 +5,7 @@ import warnings
 import torch
 
 from benchmarks.harness import Side, Work, case
-from functx._segments import bincount, segment_reduce, segment_softmax
+from functx import bincount, segment_reduce, segment_softmax
 
 
 def with_gradient(f, x: torch.Tensor, cotangent: torch.Tensor) -> Side:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.func import grad, vmap
 
-from functx._segments import segment_reduce, segment_softmax
+from functx import segment_reduce, segment_softmax
 
 GRAPHS, NODES, EDGES, FEATURES, HIDDEN = 16, 10, 30, 5, 8
 torch.manual_seed(0)

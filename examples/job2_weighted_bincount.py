@@ -2,7 +2,7 @@
 
 import torch
 
-from functx._segments import bincount
+from functx import bincount
 
 ids = torch.tensor([1, 5, 7, 1])
 y = torch.tensor([0.1, 1.1, 2.1, 3.1], requires_grad=True)

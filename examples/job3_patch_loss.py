@@ -3,7 +3,7 @@
 import torch
 from torch.func import grad, vmap
 
-from functx._patches import normalized_unfold
+from functx import normalized_unfold
 
 x = torch.ones(10)
 uneven = grad(lambda x: x.unfold(0, 3, 2).square().sum())(x)

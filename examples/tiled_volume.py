@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from functx._patches import patchwise
+from functx import patchwise
 
 SIZE, STEP = 16, 8
 torch.manual_seed(0)

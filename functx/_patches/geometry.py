@@ -58,7 +58,8 @@ class Axis(NamedTuple):
         if mode == "circular":
             return position % self.extent
         if mode == "reflect" and last > 0:
-            return last - (position % (2 * last) - last).abs()
+            phase = position % (2 * last)  # The compiler fails on an index made with `abs`.
+            return torch.where(phase > last, 2 * last - phase, phase)
         return position.clamp(0, last)
 
     def counts(self, mode: str, device: torch.device | None) -> Tensor:

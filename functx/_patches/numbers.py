@@ -13,6 +13,8 @@ def factor_dtype(x: Tensor) -> torch.dtype:
 
 def as_real(value: TensorLike, name: str, like: Tensor) -> Tensor:
     """`value` as a factor for `like`."""
+    if isinstance(value, int | float):  # A product lets the compiler keep the number symbolic.
+        return torch.ones((), dtype=factor_dtype(like), device=like.device) * value
     tensor = as_tensor(value, name, like.device)
     if tensor.is_complex():
         raise TypeError(f"{name} must be real, got {describe(tensor)}; pass its .real or .abs()")

@@ -92,6 +92,6 @@ def _table(weights: Tensor, axes: Sequence[Axis]) -> Tensor:
 
 
 def _in_table(position: Tensor, axis: Axis) -> Tensor:
-    count = axis.overlap
-    skipped = (position // axis.step - (count - 1)).clamp(0, axis.patches - count)
-    return position - skipped * axis.step
+    # Not `position // step`: the compiler then leaves the last, partial step of a row unwritten.
+    skipped = position - position % axis.step - (axis.overlap - 1) * axis.step
+    return position - skipped.clamp(0, (axis.patches - axis.overlap) * axis.step)

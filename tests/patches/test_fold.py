@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch.func import vmap
 from torch.testing import assert_close
 
-from functx._patches import fold, kernels, patch_counts, unfold
+from functx import fold, patch_counts, unfold
+from functx._patches import kernels
 from tests import nesting
 from tests.patches import plain
 

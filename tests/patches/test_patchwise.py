@@ -6,7 +6,7 @@ from torch.func import vmap
 from torch.testing import assert_close
 
 from benchmarks.harness import peak_bytes
-from functx._patches import patchwise
+from functx import patchwise
 from tests import nesting
 from tests.patches import plain
 
@@ -44,6 +44,11 @@ def test_a_window_tensor_nests(chunk_size):
     f, oracle = of(patchwise, chunk_size=chunk_size), of(plain.patchwise)
     nesting.assert_each_argument(f, oracle, randn(6), randn(3).exp())
     nesting.assert_autograd(f, oracle, randn(6), randn(3).exp())
+
+
+def test_generates_code_for_rows_that_end_within_a_step():
+    f = patchwise(torch.tanh, (1, 2), (20, 24), (17, 12), padding_mode="reflect", chunk_size=3)
+    nesting.assert_generates_code(f, torch.tanh, randn(2, 37, 41), wrt=(), fullgraph=True)
 
 
 def test_compiles_without_derivatives():

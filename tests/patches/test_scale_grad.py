@@ -3,7 +3,7 @@ import torch
 from torch.func import functionalize, grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
-from functx._patches import scale_grad
+from functx import scale_grad
 from tests import nesting
 from tests.patches import plain
 
@@ -61,6 +61,14 @@ def test_plain_backward_through_a_batch_of_scales():
 def test_complex_values(wrap):
     x = torch.tensor([1 + 2j])
     assert_close(grad(wrap(lambda x: scale_grad(x, 3).abs().square().sum()))(x), 6 * x)
+
+
+def test_a_changing_python_scale_compiles():
+    torch.compiler.reset()
+    f = grad(lambda x, scale: scale_grad(x, scale).sum())
+    compiled = torch.compile(f, fullgraph=True, backend="aot_eager")
+    for scale in (0.1, -0.2, 0.3):
+        assert compiled(torch.ones(1, dtype=torch.float64), scale).item() == scale
 
 
 def test_an_exported_program_keeps_the_scale():

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from torch.func import functionalize, grad, linearize, vjp, vmap
 from torch.testing import assert_close
 
-from functx._patches import kernels, normalized_unfold, patch_counts, unfold
+from functx import normalized_unfold, patch_counts, unfold
+from functx._patches import kernels
 from tests import nesting
 from tests.patches import plain
 
@@ -31,6 +32,7 @@ def test_is_lawful(f, oracle):
 
 def test_generates_code():
     options = {"dim": (1, 2), "size": 3, "step": 2, "padding": "same", "dilation": (1, 2)}
+    options["padding_mode"] = "reflect"
     f, oracle = partial(normalized_unfold, **options), partial(plain.normalized_unfold, **options)
     nesting.assert_generates_code(f, oracle, randn(2, 5, 6), fullgraph=True)
 

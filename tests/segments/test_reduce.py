@@ -9,7 +9,8 @@ from torch.func import functionalize, grad, hessian, jacfwd, jacrev, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from functx._segments import extrema, segment_reduce, segment_softmax, segments
+from functx import segment_reduce, segment_softmax
+from functx._segments import extrema, segments
 from tests import nesting
 from tests.segments import plain
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.func import hessian, jacrev
 
 from benchmarks.harness import Work, case
-from functx._sparse import hessian_sparsity, jacobian_sparsity, sparse_hessian, sparse_jacobian
+from functx import hessian_sparsity, jacobian_sparsity, sparse_hessian, sparse_jacobian
 
 
 def bratu(u):

@@ -77,3 +77,9 @@ def decomposition_of(op: Operator) -> Callable[..., Any] | None:
 def running_node() -> Any:
     """The node whose backward pass is running, or None: it names the operation to blame."""
     return torch._C._current_autograd_node()
+
+
+def below_autograd() -> bool:
+    """Whether the caller is inside a kernel written in Python, where asking for a tangent fails."""
+    key = torch._C.DispatchKey.AutogradFunctionality
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(key)

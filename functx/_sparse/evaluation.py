@@ -55,7 +55,7 @@ def evaluate(
     try:
         pulled, push = _vjp(rows, weights)
         values = entries(lambda seed: push(seed.to(x.dtype))[0].to(x.dtype), plan)
-    except NotImplementedError:
+    except RuntimeError:  # torch has no second derivative. Any other fault, rows will meet again.
         pass
     else:
         # A backward pass that cannot be differentiated may also give zeros without a word.

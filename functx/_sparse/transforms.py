@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch  # noqa: F401 (for the examples)
+
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
 from functx._sparse.evaluation import evaluate

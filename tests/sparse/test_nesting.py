@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.func import grad, jacrev
 
-from functx._sparse import (
+from functx import (
     SparseMatrix,
     Sparsity,
     hessian_sparsity,

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from functx import hessian_sparsity, jacobian_sparsity, sparse_hessian, sparse_jacobian
 from functx._core.private_sparse import name_of
-from functx._sparse import hessian_sparsity, jacobian_sparsity, sparse_hessian, sparse_jacobian
 from functx._sparse.detection import tracer
 from functx._sparse.detection.step import RULES
 from tests.sparse.oracles import dense_hessian, dense_jacobian, ever_nonzero, point
@@ -79,6 +79,7 @@ CASES = {
     "fixed zeros": (MATRIX, lambda x: x * MASK + 0 * x.flip(0) + (MASK.double() / (2 + x.sin()))),
     "activations": (MATRIX, lambda x: (x.relu(), F.gelu(x), F.silu(x), F.elu(x), F.softplus(x))),
     "more activations": (MATRIX, lambda x: (F.leaky_relu(x), F.logsigmoid(x), F.hardtanh(x))),
+    "shrinks": (MATRIX, lambda x: (F.softshrink(x), F.hardshrink(x))),
     "glu": (MATRIX, F.glu),
     "clamp": (MATRIX, lambda x: (x.clamp(0, 1), x.abs(), torch.max(x, x.roll(1)))),
     "ternary": (MATRIX, lambda x: (x[0].addcmul(x[1], x[2]), x[0].lerp(x[1], x[2]))),
@@ -248,18 +249,15 @@ BRANCHING = {
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")  # in torch's own ops
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_jacobian_is_tight(name):
-    shape, f = CASES[name]
-    found = jacobian_sparsity(f)(torch.zeros(shape).double() + (name == "solve") * point(*shape))
+def assert_tight(shape, f, at=torch.zeros):
+    found = jacobian_sparsity(f)(at(shape, dtype=torch.float64))
     assert_close(found.to_dense(), ever_nonzero(dense_jacobian, f, shape, found.to_dense()))
     x = point(*shape)
     assert_close(sparse_jacobian(f, found)(x).to_dense(), dense_jacobian(f, x))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_hessian_is_tight(name):
-    shape, f = CASES[name]
+def assert_hessian_holds(shape, f, tight=False):
+    """A loss of all outputs but the first has the right values, and only inputs that share one."""
 
     def loss(x):
         outputs = f(x)
@@ -267,15 +265,39 @@ def test_hessian_is_tight(name):
         return (y + weights(len(y)))[1:].sin().sum()
 
     found = hessian_sparsity(loss)(point(*shape))
-    if name in BRANCHING:
-        rows = jacobian_sparsity(f)(point(*shape)).to_dense()[1:].double()
-        assert_close(found.to_dense(), rows.T @ rows > 0)
+    if tight:
+        wanted = ever_nonzero(dense_hessian, loss, shape, found.to_dense(), points=60)
     else:
-        assert_close(
-            found.to_dense(), ever_nonzero(dense_hessian, loss, shape, found.to_dense(), 60)
-        )
+        rows = jacobian_sparsity(f)(point(*shape)).to_dense()[1:].double()
+        wanted = rows.T @ rows > 0
+    assert_close(found.to_dense(), wanted)
     x = point(*shape)
     assert_close(sparse_hessian(loss, found)(x).to_dense(), dense_hessian(loss, x))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_jacobian_is_tight(name):
+    assert_tight(*CASES[name], at=torch.randn if name == "solve" else torch.zeros)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_hessian_is_tight(name):
+    assert_hessian_holds(*CASES[name], tight=name not in BRANCHING)
+
+
+@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize("scale", [0.013, 0.37, 1.004, 2.0, 2.7])
+@pytest.mark.parametrize(("mode", "antialias"), [("bilinear", False), ("bicubic", True)])
+def test_interpolation_of_a_long_dim(corners, scale, mode, antialias):
+    options = {"mode": mode, "align_corners": corners, "antialias": antialias}
+
+    def f(x):
+        return F.interpolate(x.view(1, 1, 1, -1), scale_factor=(1, scale), **options).flatten()
+
+    x = point(170)
+    found, wanted = jacobian_sparsity(f)(x).to_dense(), torch.func.jacrev(f)(x) != 0
+    assert found[wanted].all()
+    assert found.equal(wanted) or len(f(x)) == len(x)
 
 
 def test_every_rule_has_a_case(monkeypatch):

@@ -11,13 +11,15 @@ from torch.autograd.function import BackwardCFunction
 from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 
-from functx._core.private import layers
+from functx._core.private import derivatives_of, layers
+from functx._core.private_sparse import below_autograd
 from functx._sparse.detection.graph import FIRST_LIVE, VARYING
 from functx._sparse.detection.step import tensors_in
 from functx._sparse.detection.tracer import Tracer
 from functx._sparse.setting import plain_tensors
 
 _SHARE_MEMORY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
+_READ_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
 class Borders(TorchFunctionMode):
@@ -35,6 +37,11 @@ class Borders(TorchFunctionMode):
             # A weight that is zero now will not stay so, and its derivative needs the entry.
             if self._tracer.shadows.find(debug_unwrap(x)) is None and _is_trained(x):
                 self._unfix(x)
+        if func in _READ_LISTS:
+            lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
+            with plain_tensors():
+                for x in tensors_in(lists):
+                    self._tracer.leak(debug_unwrap(x))
         if func is Tensor.tolist or func in _SHARE_MEMORY:
             with plain_tensors():
                 self._tracer.leak(debug_unwrap(args[0]))
@@ -92,5 +99,6 @@ def _after_backward(
 
 
 def _is_trained(x: Tensor) -> bool:
-    wrappers = [transform.kind == "Jvp" or view.requires_grad for transform, view in layers(x)]
-    return any(wrappers) or debug_unwrap(x).requires_grad
+    """Whether anything tracks `x`, even if recording is off, as it is in a custom Function."""
+    views = [debug_unwrap(x), *(view for _, view in layers(x))]
+    return any(v.requires_grad for v in views) or (not below_autograd() and any(derivatives_of(x)))

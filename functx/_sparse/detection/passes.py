@@ -19,7 +19,7 @@ from functx._sparse.detection.graph import VARYING
 from functx._sparse.detection.tracer import Tracer
 from functx._sparse.plan import uneven
 from functx._sparse.problem import Problem, backward
-from functx._sparse.setting import TooDenseError, check_entries, plain_tensors
+from functx._sparse.setting import TooDenseError, check_entries, eager_stance, plain_tensors
 
 
 def detect(problem: Problem, hessian: bool) -> csr_array:
@@ -34,7 +34,7 @@ def detect(problem: Problem, hessian: bool) -> csr_array:
     # torch.func wraps what is needed there. Elsewhere plain autograd takes more kinds of Function.
     wrapped = in_transform() or torch.is_inference_mode_enabled()
     try:
-        with unwatched():
+        with eager_stance(), unwatched():
             x = _one_point(problem.x)
             if wrapped:
                 torch.func.vjp(trace, x)

@@ -44,7 +44,7 @@ class Step:
         results: What it returned, as a list.
         graph: Takes unions of labels.
         shadows: Holds the labels of tensors.
-        floats_vary: Whether a Python float may have been computed from the inputs.
+        numbers_vary: Whether a Python number may have been computed from the inputs.
         blame: Reports that this call had to be taken as dense, given the reason.
         options: Set by a selection, whose last result is indices: `[*shape, K]`, the values that
             each index can take, or True for any.
@@ -55,7 +55,7 @@ class Step:
     results: list[Any]
     graph: Graph
     shadows: Shadows
-    floats_vary: bool
+    numbers_vary: bool
     blame: Callable[[str], None]
     options: Tensor | bool = False
 
@@ -68,7 +68,8 @@ class Step:
         """The labels of a tensor, or a 0-d label for any other argument."""
         if isinstance(x, Tensor):
             return self.shadows.read(x)
-        return torch.tensor(VARYING if self.floats_vary and isinstance(x, float) else FIXED)
+        varies = self.numbers_vary and isinstance(x, int | float | complex)
+        return torch.tensor(VARYING if varies else FIXED)
 
     def is_always(self, x: Any, test: Callable[[Tensor], Tensor]) -> Tensor:
         """Where `x` is fixed and its value passes `test`."""

@@ -15,7 +15,7 @@ def pointwise(step: Step, *arguments: Any) -> Tensor:
     return step.graph.union(*map(step.labels, tensors_in(arguments) or arguments))
 
 
-@rule("div")
+@rule("div hardshrink_backward softshrink_backward")
 def scaled(step: Step, factor: Any, *others: Any) -> Tensor:
     """The result is proportional to the first argument, as an activation's backward is."""
     return pointwise(step, factor, *others) * step.may_be_nonzero(factor)

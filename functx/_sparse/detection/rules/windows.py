@@ -3,6 +3,7 @@
 The geometry is one *table* for each spatial dim: `[outputs, K]` positions, with -1 for none.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -102,19 +103,31 @@ def pool_backward(step: Step, grad: Tensor, x: Tensor, *_: Any) -> Tensor:
 def _interpolation_tables(
     step: Step, x: Tensor, inputs: Sequence[int], outputs: Sequence[int]
 ) -> list[Tensor]:
-    """Found by interpolating an identity matrix along each dim, which gets the rounding right."""
+    """Found by interpolating combs along each dim, which gets torch's rounding right.
+
+    The teeth of a comb are so far apart that an output can only see the one nearest to it.
+    """
     scales = [value for key, value in step.arguments.items() if key.startswith("scales")]
+    corners = step.arguments["align_corners"]
     tables = []
     for dim, (n, count) in enumerate(zip(inputs, outputs, strict=True)):
-        check_entries(n * max(n, count))
 
         def only(value: Any, otherwise: Any, dim: int = dim) -> list[Any]:
             return [value if d == dim else otherwise for d in range(len(inputs))]
 
-        identity = torch.eye(n, dtype=x.dtype, device=x.device).view(n, 1, *only(n, 1))
-        corners = step.arguments["align_corners"]
-        weights = forward_of(step)(identity, only(count, 1), corners, *only(scales[dim], None))
-        tables.append(torch.where(weights.view(n, count).T.cpu() != 0, torch.arange(n), -1))
+        spacing = 1 / scales[dim] if scales[dim] and not corners else n / count
+        reach = 6 * math.ceil(spacing) + 4
+        period = min(2 * reach + 1, n)
+        check_entries(period * max(n, count))
+        combs = torch.arange(n) % period == torch.arange(period)[:, None]
+        combs = combs.to(x.device, x.dtype).view(period, 1, *only(n, 1))
+        seen = forward_of(step)(combs, only(count, 1), corners, *only(scales[dim], None))
+        centres = ((torch.arange(count).double() + 0.5) * spacing).long()
+        near = (centres - reach).clamp(0, n - period)[:, None] + torch.arange(period)
+        weights = seen.view(period, count).T.cpu().gather(1, near % period)
+        # Where the extent stays, the probe is a mere copy, but some kernels apply the scale anyway.
+        unsure = n == count and spacing != 1
+        tables.append(torch.where((weights != 0) | unsure, near, -1))
     return tables
 
 

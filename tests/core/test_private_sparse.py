@@ -1,0 +1,72 @@
+"""What sparsity detection assumes of torch's private API."""
+
+import torch
+
+from functx._core.private import is_traced
+from functx._core.private_sparse import (
+    Watcher,
+    below_autograd,
+    decomposition_of,
+    name_of,
+    named_arguments,
+    running_node,
+    unwatched,
+    written_arguments,
+)
+
+aten = torch.ops.aten
+
+
+def watching(seen):
+    def handler(op, args, kwargs):
+        node = running_node()
+        seen.append((name_of(op), node and node.name()))
+        return op(*args, **kwargs)
+
+    return Watcher(handler)
+
+
+def test_a_watcher_sees_both_passes_below_the_transforms():
+    seen, x = [], torch.ones(2, 3)
+    with watching(seen):
+        torch.vmap(torch.func.grad(lambda x: x.sin().sum()))(x)
+    assert {("aten::sin", None), ("aten::cos", "SinBackward0")} <= set(seen)
+
+
+def test_a_watcher_counts_as_a_trace_and_can_be_hidden_from():
+    seen = []
+    with watching(seen):
+        assert is_traced()
+        with unwatched():
+            assert not is_traced()
+            torch.ones(2)
+    assert not seen
+    assert not is_traced()
+
+
+def test_schemas():
+    x = torch.ones(2)
+    assert name_of(aten.add_.Tensor) == "aten::add_"
+    assert named_arguments(aten.add.Tensor, (x, 2), {}) == {"self": x, "other": 2, "alpha": 1}
+    assert written_arguments(aten.add.Tensor) == written_arguments(aten.view.default) == []
+    assert written_arguments(aten.add_.Tensor) == ["self"]
+    assert written_arguments(aten.add.out) == ["out"]
+
+
+def test_decompositions():
+    x = torch.arange(4.0)
+    for op, args in (
+        (aten._softmax.default, (x, 0, False)),  # from the table
+        (aten.diff.default, (x,)),  # composite
+        (torch.ops.prims.sin.default, (x,)),
+    ):
+        torch.testing.assert_close(decomposition_of(op)(*args), op(*args))
+    assert decomposition_of(aten._cdist_backward.default) is None
+
+
+def test_kernels_run_below_autograd():
+    seen = []
+    with Watcher(lambda op, args, kwargs: seen.append(below_autograd()) or op(*args, **kwargs)):
+        seen.append(below_autograd())
+        torch.ones(2)
+    assert seen == [False, True]

@@ -1,0 +1,346 @@
+"""A detected pattern holds at every point, or says where it had to give up."""
+
+import re
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call, grad, jacfwd, jacrev, vmap
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from functx import hessian_sparsity, jacobian_sparsity, sparse_jacobian
+from functx._core.private import is_traced
+from functx._sparse import setting
+from functx._sparse.detection.step import RULES, rule
+from tests.sparse.oracles import dense_jacobian, ever_nonzero, point
+
+EYE = torch.eye(4, dtype=torch.bool)
+ZEROS = torch.zeros(4, dtype=torch.float64)
+
+
+def pattern_of(f, *args):
+    return jacobian_sparsity(f)(*(args or [ZEROS])).to_dense()
+
+
+def test_zeros_of_the_point_hide_nothing():
+    assert jacobian_sparsity(lambda x: x[:-1] * x[1:])(torch.tensor([0.0, 2, 3, 4])).nnz == 6
+    assert jacobian_sparsity(lambda u: u * u.roll(1))(torch.zeros(1024)).nnz == 2048
+
+
+@pytest.mark.parametrize("value", [0.0, -1.0, torch.inf, torch.nan])
+def test_the_point_does_not_matter(value):
+    def f(x):
+        return x.relu().sqrt() * x.roll(1).log() + (ZEROS * x.flip(0)).nan_to_num(1) * x
+
+    assert pattern_of(f, ZEROS + value)[EYE | EYE.roll(-1, 1)].all()
+
+
+def test_other_arguments_are_fixed():
+    index, scale = torch.tensor([3, 3, 0]), torch.tensor([1.0, 0, 2])
+    found = pattern_of(lambda x, index, scale: x[index] * scale, ZEROS, index, scale)
+    assert found.nonzero().tolist() == [[0, 3], [2, 0]]
+
+
+def test_weights_in_training_are_not_fixed():
+    layer = nn.Linear(4, 4).double()
+    nn.init.zeros_(layer.weight)
+    assert pattern_of(layer).all()
+    with torch.no_grad():
+        assert pattern_of(layer).all()
+    assert not pattern_of(layer.requires_grad_(False)).any()
+
+
+@pytest.mark.parametrize("outer", [jacrev, jacfwd])
+def test_a_derivative_with_respect_to_a_zero_is_kept(outer):
+    def entries(p):
+        return sparse_jacobian(lambda x: p * x * x.roll(1))(ZEROS + 2).to_dense()
+
+    assert_close(
+        outer(entries)(ZEROS),
+        outer(lambda p: jacrev(lambda x: p * x * x.roll(1))(ZEROS + 2))(ZEROS),
+    )
+
+
+@pytest.mark.parametrize("outer", [jacrev, jacfwd])
+def test_an_outer_derivative_leaves_other_zeros_fixed(outer):
+    def values(x):
+        band = torch.eye(4, dtype=x.dtype)
+        return sparse_jacobian(lambda x: band @ x.sin())(x).values
+
+    assert outer(values)(ZEROS).shape == (4, 4)
+
+
+def test_examples_of_a_batch_share_the_union():
+    index = torch.tensor([[0, 1], [0, 3]])
+    x = point(2, 4)
+    matrix = vmap(sparse_jacobian(lambda x, index: x[index] ** 2))(x, index)
+    assert matrix.pattern.to_dense().nonzero().tolist() == [[0, 0], [1, 1], [1, 3]]
+    assert_close(matrix.to_dense(), vmap(jacrev(lambda x, index: x[index] ** 2))(x, index))
+
+
+def test_random_masks_are_not_fixed():
+    assert_close(pattern_of(lambda x: F.dropout(x, 0.9) * torch.rand(4).round()), EYE)
+
+
+def test_transforms_inside_f():
+    def f(x):
+        return vmap(grad(lambda row: row.prod()))(x.view(2, 2)).flatten() + jacfwd(torch.sin)(x)[0]
+
+    found = pattern_of(f)
+    assert_close(found, ever_nonzero(dense_jacobian, f, (4,), found))
+
+
+def test_detection_inside_detection():
+    def f(x):
+        return sparse_jacobian(lambda x: x**2 * x.roll(1))(x) @ x
+
+    assert_close(pattern_of(f), EYE | EYE.roll(-1, 1))
+
+
+def test_a_compiled_f_is_watched_as_written():
+    f = torch.compile(lambda x: x * x.roll(1), backend="aot_eager")
+    f(ZEROS)
+    assert_close(pattern_of(f), EYE | EYE.roll(-1, 1))
+
+
+def test_checkpointing_and_hooks():
+    def f(x):
+        y = checkpoint(lambda x: x * x.roll(1), x, use_reentrant=False)
+        y.register_hook(lambda grad: grad.flip(0))
+        return y
+
+    assert_close(pattern_of(f), (EYE | EYE.roll(-1, 1)).flip(0))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_fixed_sparse_matrices(layout):
+    dense = point(3, 4).tril()
+    matrix = dense.to_sparse(layout=layout)
+    for f in (lambda x: matrix @ x.sin(), lambda x: torch.sparse.mm(matrix, x.sin()[:, None])):
+        assert_close(pattern_of(f), dense != 0)
+
+
+def test_parameters_of_a_network():
+    model = nn.Sequential(nn.Conv1d(1, 2, 2), nn.Tanh(), nn.Conv1d(2, 2, 2, groups=2)).double()
+    x = point(1, 1, 4)
+
+    def f(params):
+        return functional_call(model, params, x)
+
+    params = dict(model.named_parameters())
+    dense = torch.cat([part.reshape(4, -1) for part in jacrev(f)(params).values()], 1)
+    assert_close(pattern_of(f, params), dense != 0)
+
+
+def test_statistics_are_updated_once():
+    norm, twin = (nn.BatchNorm1d(2).double() for _ in range(2))
+    x = point(3, 2)
+    pattern_of(norm, x)
+    twin(x)
+    assert_close(norm.state_dict(), twin.state_dict())
+
+
+def test_a_product_that_only_cancels_is_a_superset():
+    found = pattern_of(lambda x: x.view(2, 2).cumprod(1))
+    assert found[torch.block_diag(*[torch.ones(2, 2).tril()] * 2).bool()].all()
+    assert not found[:2, 2:].any()
+
+
+def test_an_operator_with_no_rule_is_dense_and_named():
+    def f(x):
+        return torch.cat([torch.cdist(x[:2, None], x[2:3, None])[:, 0], x[3:]])
+
+    with pytest.warns(UserWarning, match="aten::_cdist_backward .* no sparsity rule") as caught:
+        found = pattern_of(f)
+    assert found.int().tolist() == [[1, 1, 1, 0], [1, 1, 1, 0], [0, 0, 0, 1]]
+    assert caught[0].filename == __file__
+
+
+def test_a_rule_can_be_added(monkeypatch):
+    library = torch.library.Library("functx_test", "FRAGMENT")
+    library.define("reverse(Tensor x) -> Tensor")
+    library.impl("reverse", lambda x: x.flip(0), "CompositeExplicitAutograd")
+    reverse = torch.ops.functx_test.reverse.default
+    torch.library.register_autograd(reverse, lambda _, grad: reverse(grad), lib=library)
+    with pytest.warns(UserWarning, match="functx_test::reverse"):
+        assert pattern_of(reverse).all()
+    monkeypatch.setitem(RULES, "functx_test::reverse", None)  # to be removed afterwards
+    rule("functx_test::reverse")(lambda step, x: step.labels(x).flip(0))
+    assert_close(pattern_of(reverse), EYE.flip(0))
+
+
+def written_where_positive(x):
+    y = x.clone()
+    y[x > 0] = x.flip(0)[x > 0]
+    return y
+
+
+@pytest.mark.parametrize(
+    ("f", "name"),
+    [
+        (lambda x: x[x > 0].square().sum(), "aten::index "),
+        (written_where_positive, "aten::index "),
+        (lambda x: x.masked_select(x > 0).sum(), "aten::masked_select"),
+        (lambda x: x[(x > 0).nonzero()].sum(), "aten::nonzero"),
+        (lambda x: x[x.argmax()], "aten::argmax"),
+        (lambda x: x[x.argmax(0, keepdim=True)], "aten::argmax"),
+        (lambda x: x.gather(0, x.argmin(0, keepdim=True)), "aten::argmin"),
+        (lambda x: x.index_select(0, x.argmax()), "aten::argmax"),
+        (lambda x: x.take(x.argmax()), "aten::argmax"),
+        (lambda x: x[x.argsort()], "aten::sort"),
+        (lambda x: x[x.argsort().tolist()], "aten::sort"),
+        (lambda x: x[np.argsort(x.detach().numpy())], "indexes by the input's values"),
+        (lambda x: ZEROS.index_add(0, (x.abs() % 4).long(), x), "indexes by the input's values"),
+        (lambda x: ZEROS.masked_scatter(x > 0, x), "aten::gt"),
+    ],
+)
+def test_indexing_by_values_is_dense_and_named(f, name):
+    with pytest.warns(UserWarning, match=re.escape(name)):
+        assert pattern_of(f).all()
+
+
+def test_indexing_by_values_spares_the_rest():
+    def f(x):
+        return torch.cat([x[:2][x[:2].argmax(0, keepdim=True)], x[2:]])
+
+    with pytest.warns(UserWarning, match="argmax"):
+        assert pattern_of(f).int().tolist() == [[1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
+
+
+def test_a_python_branch_is_followed():
+    def f(x):
+        return x if x.sum() > 0 else x.flip(0)
+
+    assert_close(pattern_of(f, ZEROS + 1), EYE)
+    assert_close(pattern_of(f, ZEROS - 1), EYE.flip(0))
+
+
+def written_by_numpy(x):
+    scale = torch.zeros(4, dtype=x.dtype)
+    scale.numpy()[:] = x.detach().numpy()
+    return x * scale
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: x * round(x.sum().item()),
+        lambda x: x * torch.full((4,), x.sum().item()),
+        lambda x: x * torch.tensor(x.tolist()),
+        lambda x: x * torch.from_numpy(np.sin(x.detach().numpy())),
+        lambda x: x * torch.as_tensor(np.asarray(x.detach()) * 2),
+        lambda x: torch.where(x.sum().item() > ZEROS, x, 0),
+        lambda x: x * torch.tensor(list(x.detach())),
+        lambda x: x * x.new_tensor(list(x.detach())),
+        written_by_numpy,
+    ],
+)
+def test_values_that_left_torch_are_not_fixed(f):
+    assert_close(pattern_of(f), EYE)
+
+
+def function_with(backward):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return backward(grad, *ctx.saved_tensors)
+
+    return Square.apply
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [
+        lambda grad, x: torch.from_numpy(2 * grad.numpy() * x.detach().numpy()),
+        lambda grad, x: grad * x + torch.tensor(grad.tolist()) * x,
+        lambda grad, x: torch.stack([2 * g.item() * v for g, v in zip(grad, x, strict=True)]),
+        lambda grad, x: torch.ones_like(x),  # as a compiled extension looks from outside
+    ],
+)
+def test_a_backward_that_leaves_torch_is_dense_and_named(backward):
+    square = function_with(backward)
+    with pytest.warns(UserWarning, match="SquareBackward leaves torch"):
+        found = pattern_of(lambda x: torch.cat([square(x[:2]), x[2:]]))
+    assert_close(found, torch.block_diag(torch.ones(2, 2), torch.eye(2)).bool())
+
+
+def test_a_hook_that_leaves_torch_is_dense():
+    def f(x):
+        y = x * x
+        y.register_hook(lambda grad: torch.from_numpy(grad.numpy()[::-1].copy()))
+        return y
+
+    with pytest.warns(UserWarning, match="hook .* leaves torch"):
+        assert pattern_of(f).all()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x * x.sum(),
+        lambda x: x.softmax(0),
+        lambda x: x.sum().expand(len(x)),
+        lambda x: x.sort().values,
+    ],
+)
+def test_a_dense_pattern_is_refused_before_it_is_built(f):
+    with pytest.raises(ValueError, match=r"too dense .* 90,000,000,000 .* limit is 50,000,000"):
+        jacobian_sparsity(f)(torch.zeros(300_000))
+
+
+def test_a_refusal_says_what_was_taken_as_dense():
+    with pytest.raises(ValueError, match=r"too dense.*argmax"):
+        jacobian_sparsity(lambda x: x * x[x.argmax()])(torch.zeros(100_000))
+
+
+def test_unions_near_the_limit_are_taken_in_pieces(monkeypatch):
+    def f(x):
+        return F.avg_pool1d(F.avg_pool1d(x[None], 20, 1), 20, 1)
+
+    wanted = pattern_of(f, point(100))
+    monkeypatch.setattr(setting, "MAX_ENTRIES", 4000)
+    assert_close(pattern_of(f, point(100)), wanted)
+    monkeypatch.setattr(setting, "MAX_ENTRIES", int(wanted.sum()) - 1)
+    with pytest.raises(ValueError, match="too dense"):
+        pattern_of(f, point(100))
+
+
+def test_the_dense_matrix_is_never_built():
+    size = 300_000  # whose square does not fit in memory
+    found = jacobian_sparsity(lambda x: torch.cat([x.sin(), x.square().sum()[None]]))(point(size))
+    assert (found.nnz, found.num_colors) == (2 * size, 2)
+
+
+def test_linear_and_constant_functions():
+    assert hessian_sparsity(lambda x: (3 * x).sum() + x.abs().sum())(ZEROS).nnz == 0
+    assert hessian_sparsity(lambda x: torch.ones(()))(ZEROS).nnz == 0
+    assert pattern_of(lambda x: torch.ones(3)).shape == (3, 4)
+
+
+def test_nothing_is_left_behind():
+    outer = function_with(lambda grad, x: torch.from_numpy(grad.numpy()))(point(4).requires_grad_())
+    state = torch.get_rng_state()
+    pattern_of(lambda x: x * outer)
+    with pytest.raises(ZeroDivisionError):
+        pattern_of(lambda x: x * (1 / 0))
+    assert not is_traced()
+    assert not torch.overrides.has_torch_function((ZEROS,))
+    assert_close(torch.get_rng_state(), state)
+    with warnings.catch_warnings(action="error"):
+        outer.sum().backward()  # Its graph was not freed.
+
+
+def test_meta_tensors_are_refused():
+    with pytest.raises(ValueError, match="meta device; pass one as pattern"):
+        pattern_of(torch.sin, ZEROS.to("meta"))

@@ -1,0 +1,302 @@
+"""`sparse_jacobian` and `sparse_hessian`: arguments, products, and the check."""
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd.function import once_differentiable
+from torch.func import functionalize, grad, hessian, jacrev, linearize, vmap
+from torch.testing import assert_close
+
+from functx import (
+    hessian_sparsity,
+    jacobian_sparsity,
+    ravel_pytree,
+    sparse_hessian,
+    sparse_jacobian,
+)
+from functx._sparse import evaluation
+from tests.sparse.oracles import point
+
+EYE = torch.eye(6, dtype=torch.bool)
+TRANSFORMS = [jacobian_sparsity, hessian_sparsity, sparse_jacobian, sparse_hessian]
+
+
+def chain(x):
+    """A banded Jacobian."""
+    return x.sin() * x.roll(1)
+
+
+def fit(x):
+    return x.sin() * x[0]
+
+
+def arrowhead(x):
+    return fit(x).sum()
+
+
+KINDS = [
+    (chain, sparse_jacobian, jacrev),
+    (fit, sparse_jacobian, jacrev),
+    (arrowhead, sparse_hessian, hessian),
+]
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """How many products each call of `vmap` took."""
+    sizes = []
+
+    def counting(product):
+        return lambda seeds: sizes.append(len(seeds)) or vmap(product)(seeds)
+
+    monkeypatch.setattr(evaluation, "vmap", counting)
+    return sizes
+
+
+@pytest.mark.parametrize(("f", "sparse", "dense"), KINDS)
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [({}, [3]), ({"check": False}, [2]), ({"chunk_size": 2}, [2, 1]), ({"chunk_size": 1}, [1] * 3)],
+)
+def test_one_product_per_colour(f, sparse, dense, options, wanted, batches):
+    x = point(20)
+    assert_close(sparse(f, **options)(x).to_dense(), dense(f)(x))
+    assert batches == wanted
+
+
+def test_many_colours_are_chunked_unasked(batches, monkeypatch):
+    monkeypatch.setattr(evaluation, "_CHUNK_NUMBERS", 24)
+    x = point(6)
+    assert_close(sparse_jacobian(lambda x: x * x.sum())(x).to_dense(), x.sum() * EYE + x[:, None])
+    assert batches == [4, 3]
+
+
+def test_trees_in_and_out():
+    def f(tree, label, z, *, power):
+        return {"z": (z * tree["b"], None), "a": tree["a"][0] ** power}, {"mean": z.mean()}
+
+    tree, z = {"b": point(3), "a": [point(2, 2), point()]}, point(3)
+    matrix, aux = sparse_jacobian(f, argnums=(-1, 0), has_aux=True)(tree, "text", z, power=3)
+    x, restore = ravel_pytree((z, tree))
+
+    def flat(x):
+        z, tree = restore(x)
+        return ravel_pytree(f(tree, "text", z, power=3)[0])[0]
+
+    assert_close(matrix.to_dense(), jacrev(flat)(x))
+    assert_close(aux, {"mean": z.mean()})
+    assert matrix.pattern.nnz == 10
+
+
+def test_hessian_of_a_tree_with_aux():
+    def f(scale, tree):
+        return (scale * tree["b"] * tree["a"] ** 2).sum(), tree["a"] + 1
+
+    tree = {"b": point(3), "a": point(3)}
+    matrix, aux = sparse_hessian(f, argnums=1, has_aux=True)(2.0, tree)
+    x, restore = ravel_pytree(tree)
+    assert_close(matrix.to_dense(), hessian(lambda x: f(2.0, restore(x))[0])(x))
+    assert_close(aux, tree["a"] + 1)
+
+
+@pytest.mark.parametrize(("f", "sparse", "dense"), KINDS)
+def test_arrays_and_mixed_types(f, sparse, dense):
+    x = point(6)
+    assert_close(sparse(f)(x.numpy()).to_dense(), dense(f)(x))
+    narrow = sparse(lambda x: f(x.double()))(x.float())
+    assert_close(narrow.to_dense(), dense(f)(x).float())
+    mixed = sparse(lambda a, b: f(torch.cat([a, b])), argnums=(0, 1))(x[:2].float(), x[2:])
+    assert_close(mixed.to_dense(), dense(f)(x), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("f", "size", "shape"),
+    [
+        (torch.sin, 0, (0, 0)),
+        (torch.sum, 0, (1, 0)),
+        (lambda x: x[:0], 3, (0, 3)),
+        (torch.sign, 3, (3, 3)),
+    ],
+)
+def test_empty_matrices(f, size, shape):
+    matrix = sparse_jacobian(f)(point(size))
+    assert (matrix.pattern.nnz, matrix.pattern.num_colors) == (0, 0)
+    assert_close(matrix.to_dense(), torch.zeros(shape).double())
+
+
+def test_any_superset_will_do():
+    x = point(6)
+    wanted = hessian(arrowhead)(x)
+    lopsided = (wanted != 0) | EYE.roll(1, 0)
+    for pattern in (lopsided, EYE | True, jacobian_sparsity(grad(arrowhead))(x)):
+        assert_close(sparse_hessian(arrowhead, pattern)(x).to_dense(), wanted)
+
+
+def test_a_star_colouring_is_not_used_for_a_jacobian():
+    x = point(6)
+    pattern = hessian_sparsity(arrowhead)(x)
+
+    def f(x):
+        return (pattern.to_dense() * torch.arange(36.0).view(6, 6)).double() @ x
+
+    assert_close(sparse_jacobian(f, pattern)(x).to_dense(), jacrev(f)(x))
+
+
+@pytest.mark.parametrize("decorate", [once_differentiable, torch.no_grad()])
+def test_columns_give_way_where_backward_is_not_differentiable(decorate):
+    class Double(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: 2 * x)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(decorate(lambda ctx, grad: 2 * grad))
+
+    x = point(6)
+    for check in (False, True):
+        matrix = sparse_jacobian(lambda x: fit(Double.apply(x)) + x, check=check)(x)
+        assert_close(matrix.to_dense(), jacrev(lambda x: fit(2 * x) + x)(x))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_columns_give_way_where_torch_has_no_second_derivative():
+    def f(x):
+        return torch.nn.functional.hardsigmoid(fit(x)) + torch.cdist(x[:, None], x[:1, None])[:, 0]
+
+    x = point(6)
+    wanted = jacrev(f)(x)
+    assert_close(sparse_jacobian(f, wanted != 0)(x).to_dense(), wanted)
+
+
+def test_columns_respect_no_grad_as_jacrev_does():
+    def f(x):
+        with torch.no_grad():
+            scale = x.sum()
+        return fit(x) * scale
+
+    x = point(6)
+    assert_close(sparse_jacobian(f)(x).to_dense(), jacrev(f)(x))
+
+
+@pytest.mark.parametrize(("f", "sparse", "dense"), KINDS)
+def test_functionalize_and_linearize(f, sparse, dense):
+    x, v = point(6), point(6)
+    for pattern in (dense(f)(x) != 0, None):
+
+        def g(x, pattern=pattern):
+            return sparse(f, pattern)(x).to_dense()
+
+        assert_close(functionalize(g)(x), dense(f)(x))
+        with pytest.warns(UserWarning, match="get_attr Node"):  # from linearize itself
+            assert_close(linearize(g, x)[1](v), jacrev(dense(f))(x) @ v)
+
+
+@pytest.mark.parametrize(("f", "sparse", "dense"), KINDS)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_each_missing_entry_is_caught(f, sparse, dense, dtype):
+    x = torch.linspace(0.3, 1.2, 6, dtype=dtype)
+    full = dense(f)(x) != 0
+    for row, column in full.nonzero():
+        pattern = full.clone()
+        pattern[row, column] = False
+        if sparse is sparse_hessian:
+            pattern[column, row] = False
+        with pytest.raises(ValueError, match=f"misses an entry in (row|column) ({row}|{column});"):
+            sparse(f, pattern)(x)
+        assert sparse(f, pattern, check=False)(x).values.shape == (pattern.sum(),)
+
+
+def test_a_missing_entry_is_caught_under_transforms():
+    checked = sparse_jacobian(lambda x: x * x.roll(1).relu(), EYE)
+    batch = torch.stack([-torch.ones(6), torch.ones(6)])
+    assert checked(batch[0]).values.shape == (6,)
+    compiled = torch.compile(lambda x: checked(x[1]).values, backend="aot_eager", fullgraph=True)
+    for run in (vmap(checked), vmap(grad(lambda x: checked(x).values.sum())), compiled):
+        with pytest.raises(ValueError, match="pattern misses an entry in column"):
+            run(batch)
+
+
+@pytest.mark.parametrize("pattern", [EYE & False, EYE.flip(0), EYE & (torch.arange(6) > 0)])
+def test_missing_lines_are_caught(pattern):
+    with pytest.raises(ValueError, match="misses an entry"):
+        sparse_jacobian(torch.exp, pattern)(point(6))
+
+
+def test_a_huge_or_infinite_entry_hides_no_missing_one():
+    for first in (1e9, torch.inf):
+        scale = torch.tensor([first, 1, 1, 1, 1, 1])
+        with pytest.raises(ValueError, match="misses an entry in column 4"):
+            sparse_jacobian(lambda x, s: s * x + EYE[3] * x[4], EYE)(torch.ones(6), scale)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: (chain(x) * 1e4 + x.roll(2)) - chain(x) * 1e4,
+        lambda x: chain(x.bfloat16()).to(x.dtype),
+        lambda x: x.view(-1, 4).softmax(1).sum(1),
+        lambda x: (x * x.roll(1)).sqrt() / x.relu(),
+        lambda x: fit(x) * 1e-7,
+    ],
+)
+def test_a_right_pattern_is_never_refused(f, dtype):
+    x = point(40).to(dtype)
+    assert sparse_jacobian(f)(x).values.dtype == dtype
+    assert sparse_hessian(lambda x: (f(x) * f(x).roll(1)).sum())(x).values.dtype == dtype
+
+
+def test_rounding_outside_the_pattern_passes():
+    def shifted(x):
+        return torch.fft.ifft(torch.fft.fft(x) * torch.fft.fft(torch.eye(64)[1])).real[::2]
+
+    pattern = torch.eye(64).roll(-1, 1)[::2]
+    assert_close(sparse_jacobian(shifted, pattern.bool())(torch.randn(64)).to_dense(), pattern)
+
+
+def test_infinite_entries():
+    values = sparse_jacobian(torch.sqrt)(torch.tensor([0.0, 4, -1])).values
+    assert_close(values, torch.tensor([torch.inf, 0.25, torch.nan]), equal_nan=True)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_bad_arguments(transform):
+    x = point(6)
+    with pytest.raises(TypeError, match=f"{transform.__name__} takes a function"):
+        transform(x)
+    with pytest.raises(IndexError, match=r"argnums=\(1,\) is out of range for 1 positional"):
+        transform(arrowhead, argnums=1)(x)
+    with pytest.raises(ValueError, match="names an argument twice"):
+        transform(arrowhead, argnums=(0, -1))(x)
+    with pytest.raises(ValueError, match="argnums is empty"):
+        transform(arrowhead, argnums=())
+    with pytest.raises(TypeError, match="leaf 'n' of argument 0 must be real floating point"):
+        transform(arrowhead)({"x": x, "n": np.arange(2)})
+    with pytest.raises(TypeError, match=r"the output of f must be real.*view_as_real"):
+        transform(lambda x: x.sum() * 1j)(x)
+    with pytest.raises(ValueError, match="the output of f must hold at least one tensor"):
+        transform(lambda x: None)(x)
+
+
+@pytest.mark.parametrize(("f", "sparse", "dense"), KINDS)
+def test_bad_options(f, sparse, dense):
+    with pytest.raises(ValueError, match=r"pattern has shape \(6, 6\), but .* \(5, 5\)"):
+        vmap(sparse(f, EYE))(point(2, 5))
+    with pytest.raises(TypeError, match="write argnums=1"):
+        sparse(f, 1)
+    with pytest.raises(ValueError, match="chunk_size must be at least 1"):
+        sparse(f, chunk_size=0)
+    with pytest.raises(TypeError, match=r"must return a pair \(output, aux\)"):
+        sparse(f, has_aux=True)(point(2))
+
+
+def test_a_hessian_needs_one_number():
+    with pytest.raises(ValueError, match="one number to have a Hessian, got 6"):
+        sparse_hessian(chain)(point(6))
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_f_keeps_its_name_and_its_input(transform):
+    assert (transform(chain).__name__, transform(chain).__doc__) == ("chain", chain.__doc__)
+    x = torch.ones(3)
+    transform(lambda x: x.mul_(2).square().sum())(x)
+    assert_close(x, torch.ones(3))
+    assert not x.requires_grad

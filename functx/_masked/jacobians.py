@@ -9,6 +9,7 @@ from torch import Tensor
 
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
+from functx._core.prelu import batchable_prelu
 from functx._core.private_masked import jvp_of_first, vjp_of_first
 from functx._core.pytree import Tree
 from functx._masked.arguments import Inputs, Request, check_differentiable, split_aux
@@ -108,10 +109,11 @@ Restricted = Callable[..., tuple[list[Tensor], list[Tensor]]]
 def _by_rows(
     f: Restricted, inputs: Inputs, args: tuple[Any, ...], chunking: Chunking
 ) -> tuple[Blocks, list[Tensor]]:
-    tracked = {}
+    tracked, safely = {}, batchable_prelu()
 
     def noting_ends(leaves: list[Tensor], *args: Any) -> tuple[list[Tensor], list[Tensor]]:
-        tracked["inputs"], (tracked["outputs"], aux) = leaves, f(leaves, *args)
+        with safely:
+            tracked["inputs"], (tracked["outputs"], aux) = leaves, f(leaves, *args)
         return tracked["outputs"], aux
 
     outputs, pull, aux = vjp_of_first(noting_ends, [c.leaf for c in inputs.choices], *args)

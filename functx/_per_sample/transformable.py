@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from functx._core.checks import check_callable, named_after
+from functx._core.prelu import prelu
 from functx._core.private_per_sample import is_left_aligned, weight_norm
 from functx._per_sample.recurrent import RECURRENT_KERNELS
 
@@ -71,18 +72,6 @@ def _dense_embedding(*args: Any, **kwargs: Any) -> Any:
     return F.embedding(*args, **{**kwargs, "sparse": False})
 
 
-def _prelu(input: Tensor, weight: Tensor) -> Tensor:
-    """The fused backward broadcasts wrongly under `vmap`, at some shapes without an error."""
-    channels = input.shape[1] if input.ndim > 1 else 1
-    if weight.numel() not in (1, channels):
-        raise ValueError(
-            f"PReLU has {weight.numel()} slopes for {channels} channels; use 1 or {channels}"
-        )
-    slopes = weight.reshape([-1, *[1] * (input.ndim - 2)] if input.ndim else [])
-    positive = input > 0  # The inner `where` keeps an inf out of the slopes' gradient.
-    return torch.where(positive, input, slopes * torch.where(positive, 0, input))
-
-
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     halfway = F.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
     output = (halfway @ input1[..., None]).squeeze(-1)
@@ -99,8 +88,8 @@ _KERNELS: dict[Any, Callable[..., Any]] = {
     # A mode is off inside the calls that it handles, so it would miss the attention in this one.
     F.multi_head_attention_forward: partial(_with_math_attention, F.multi_head_attention_forward),
     F.embedding: _dense_embedding,
-    F.prelu: _prelu,
-    Tensor.prelu: _prelu,
+    F.prelu: prelu,
+    Tensor.prelu: prelu,
     F.bilinear: _bilinear,
     weight_norm: _weight_norm,
     is_left_aligned: lambda *_: False,

@@ -37,3 +37,5 @@ $(VENV)/.base: pyproject.toml constraints.txt
 $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) --editable ".[dev]"
 	@touch $@
+
+include benchmarks/peers/peers.mk

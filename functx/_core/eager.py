@@ -1,20 +1,27 @@
-"""Keeping code whose shapes depend on data away from the compiler."""
+"""Keeping code whose shapes depend on data away from the compiler, without loading it."""
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 
-_T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def run_eagerly(f: Callable[..., _T], /, *args: Any) -> _T:
-    """`f(*args)`, behind a graph break.
+def uncompiled(f: _F) -> _F:
+    """`f`, behind a graph break.
 
     `torch.compiler.disable` as a decorator would load the compiler with functx. And `is_compiling`
     is not enough to ask: after giving up on a frame, the compiler still tries those that it calls.
     """
-    if torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules:
-        f = torch.compiler.disable(f)
-    return f(*args)
+    if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
+        return torch.compiler.disable(f)
+    return f
+
+
+def eager_stance() -> AbstractContextManager[Any]:
+    """Have compiled functions run as they are written, so that their operators can be watched."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()

@@ -39,7 +39,7 @@ def memory_bytes(device: torch.device) -> int:
     return _HOST_BYTES
 
 
-def format_bytes(count: int) -> str:
+def _in_gib(count: int) -> str:
     """A size for an error message."""
     return f"{count / 2**30:,.1f} GiB"
 
@@ -55,3 +55,12 @@ def on_huge_pages(fresh: Tensor) -> Tensor:
         start = ctypes.c_void_p(fresh.data_ptr() + skipped)
         ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
     return fresh
+
+
+def check_fits(needed: int, device: torch.device, what: str, fix: str) -> None:
+    """Refuse `what`, which takes `needed` bytes, if that is more than all of `device`'s memory."""
+    if needed > (total := memory_bytes(device)):
+        raise ValueError(
+            f"{what} would take {_in_gib(needed)}, over the limit of {_in_gib(total)}, "
+            f"which is all the memory of {device}; {fix}"
+        )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from functx._core.checks import as_int, check_callable, describe, named_after
-from functx._core.eager import run_eagerly
+from functx._core.eager import uncompiled
 from functx._core.private import derivatives_of, in_forward_ad, is_traced, running_transforms
 from functx._core.pytree import Tree
 from functx._dedup.call import Argnums, Call, OutputMismatch, check_argnums
@@ -119,7 +119,7 @@ def _checked_options(
 
 
 def _call(*arguments: Any) -> Tree:
-    return _run(*arguments) if torch.compiler.is_exporting() else run_eagerly(_run, *arguments)
+    return _run(*arguments) if torch.compiler.is_exporting() else uncompiled(_run)(*arguments)
 
 
 def _run(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import TensorLike, as_int, as_tensor, describe, is_inexact, resolve_dim
-from functx._core.eager import run_eagerly
+from functx._core.eager import uncompiled
 from functx._core.private import (
     in_forward_ad,
     in_transform,
@@ -78,7 +78,7 @@ def unique(
     arguments = (x, dim, size, fill_value, equal_nan, guarded, wanted)
     # The compiler can hold neither a size that depends on data nor a backward pass that raises.
     if size is None or (guarded and _may_be_tracked(x)):
-        return run_eagerly(_unique, *arguments)
+        return uncompiled(_unique)(*arguments)
     return _unique(*arguments)
 
 

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from functx._core.private_masked import pull_back
+from functx._core.private import pull_back
 from functx._masked.products import Chunking, stacked_rows
 
 

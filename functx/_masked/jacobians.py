@@ -9,8 +9,9 @@ from torch import Tensor
 
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
+from functx._core.eager import uncompiled
 from functx._core.prelu import batchable_prelu
-from functx._core.private_masked import jvp_of_first, vjp_of_first
+from functx._core.private import jvp_of_first, vjp_of_first
 from functx._core.pytree import Tree
 from functx._masked.arguments import Inputs, Request, check_differentiable, split_aux
 from functx._masked.heads import call_and_choose
@@ -191,7 +192,6 @@ def _transform(
 
     def with_bar(*args: Any, **kwargs: Any) -> Tree:
         # A graph has no chunks left to count, and must not break halfway through the products.
-        run = torch.compiler.disable(jacobian) if torch.compiler.is_compiling() else jacobian
-        return run(*args, **kwargs)
+        return uncompiled(jacobian)(*args, **kwargs)
 
     return named_after(f, with_bar if chunking.progress else jacobian)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import as_indices, as_int, as_tensor, describe, is_inexact
+from functx._core.eager import uncompiled
 from functx._core.guards import checked
 from functx._core.private import is_batched, outside_transforms, whole_batch
 
@@ -160,8 +161,7 @@ def _true_positions(flags: Any, shape: tuple[int, ...], name: str, of: str) -> T
     if isinstance(flags, list):
         return torch.tensor([at for at, flag in enumerate(flags) if flag], dtype=torch.int64)
     # How many there are is a shape, which the compiler must not guess.
-    find = torch.compiler.disable(_nonzero) if torch.compiler.is_compiling() else _nonzero
-    return find(flags.flatten(), name)
+    return uncompiled(_nonzero)(flags.flatten(), name)
 
 
 def _nonzero(flags: Tensor, name: str) -> Tensor:

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.func import vmap
 
 from functx._core.chunking import chunked
-from functx._core.memory import format_bytes, memory_bytes
-from functx._core.private import in_forward_ad, in_transform, is_traced, whole_batch
-from functx._core.private_masked import is_recorded
+from functx._core.memory import check_fits
+from functx._core.private import in_forward_ad, in_transform, is_recorded, is_traced, whole_batch
 from functx._masked.positions import take
 
 # From a vector to its product with a matrix, and to tensors that do not depend on the vector.
@@ -120,12 +119,7 @@ def _check_fits(copies: int, like: Sequence[Tensor], what: str, fix: str, shared
     if is_traced():
         return
     sizes = [math.prod((x if shared else whole_batch(x)).shape) * x.itemsize for x in like]
-    needed, available = copies * sum(sizes), memory_bytes(like[0].device)
-    if needed > available:
-        raise ValueError(
-            f"{what} would take {format_bytes(needed)}, and there are "
-            f"{format_bytes(available)} of memory; {fix}"
-        )
+    check_fits(copies * sum(sizes), like[0].device, what, fix)
 
 
 def _unit_vectors(ones_at: Tensor, like: Sequence[Tensor], shared: bool) -> list[Tensor]:

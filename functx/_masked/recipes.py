@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from functx._core.private_masked import version_of
+from functx._core.private import version_of
 from functx._masked.positions import take
 
 _MIN_WIDTH = 64  # A narrower head costs less than pruning it.

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from functx._core.checks import accumulation_dtype
 from functx._core.private import is_traced
-from functx._core.private_bins import may_be_differentiated, only_autograd
+from functx._core.tracking import may_be_differentiated, only_autograd
 from functx._patches.geometry import Axis
 
 _LONG_RUN = 4  # Reading a view of shorter runs of adjacent elements costs more than a copy does.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import TensorLike
-from functx._core.private_bins import may_be_differentiated
+from functx._core.tracking import may_be_differentiated
 from functx._patches.geometry import Axis
 from functx._patches.kernels import extract, pad, widened
 from functx._patches.windows import Blend

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import TensorLike, as_tensor
-from functx._core.private_bins import may_be_differentiated
+from functx._core.tracking import may_be_differentiated
 from functx._patches.geometry import Axis, Ints, Padding, as_shape, axes_of
 from functx._patches.kernels import extract, pad, widened
 from functx._patches.numbers import factor_dtype

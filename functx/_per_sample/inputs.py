@@ -9,13 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from functx._core import pytree
+from functx._core import memory, pytree
 from functx._core.checks import as_tensor, describe
-from functx._core.memory import format_bytes, memory_bytes
-from functx._core.private import in_transform, is_traced, whole_batch
+from functx._core.private import in_transform, is_traced, mixes_the_batch, whole_batch
 from functx._core.pytree import Flat, Skeleton, Tree
-
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class Batch(NamedTuple):
@@ -103,7 +100,7 @@ def _check_fit(params: Tree, module: nn.Module) -> None:
 
 def _check_no_batch_statistics(module: nn.Module) -> None:
     for name, layer in module.named_modules():
-        if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
+        if mixes_the_batch(layer):
             state = "is in training mode" if layer.training else "has no running statistics"
             raise ValueError(
                 f"{type(layer).__name__} '{name}' of f {state}, so it mixes the samples of a "
@@ -182,10 +179,5 @@ def check_fits(
     if not is_traced() and in_transform():  # There is one for each example of an outer `vmap`.
         outer = [whole_batch(x).shape[: -x.ndim or None] for x in sources]
         shape = [*max(outer, key=math.prod), *shape]
-    device = sources[0].device
-    needed, total = math.prod(shape) * dtype.itemsize, memory_bytes(device)
-    if needed > total:
-        raise ValueError(
-            f"{what} of shape {shape} would take {format_bytes(needed)}, and {device} has "
-            f"{format_bytes(total)}; {fix}"
-        )
+    needed = math.prod(shape) * dtype.itemsize
+    memory.check_fits(needed, sources[0].device, f"{what} of shape {shape}", fix)

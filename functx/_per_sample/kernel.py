@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import describe, named_after
+from functx._core.eager import uncompiled
 from functx._core.pytree import Flat, Tree
 from functx._masked.masks import Mask
 from functx._per_sample import distributed
@@ -67,8 +68,7 @@ def ntk(
 
     def tangent_kernel(params: Tree, /, *batch: Any, against: Any = None) -> Tensor:
         if group is not None:
-            run = torch.compiler.disable(shared) if torch.compiler.is_compiling() else shared
-            return run(params, batch, against)
+            return uncompiled(shared)(params, batch, against)
         tree, rows, columns = _arguments(job, params, batch, against)
         return Assembly(job, tree, rows, [columns], trace).run(progress)
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from functx._core.private_per_sample import result_shape, saved, saved_dim
+from functx._core.private import result_shape, saved, saved_dim
 from functx._patches import unfold
 from functx._per_sample.blocks import Factors
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from functx._core import private_per_sample as private
+from functx._core import private
 from functx._core.private import is_batched, outside_transforms, whole_batch
 
 # A step takes the input's and the hidden state's contributions to the gates, and the old state.

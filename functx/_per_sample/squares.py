@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from functx._core.eager import uncompiled
 from functx._core.private import outside_transforms, whole_batch
 from functx._per_sample.blocks import CACHED, Block, Factors, entries, inner, tiles, widened
 
@@ -59,8 +60,7 @@ def _marked(blocks: Sequence[Block], sound: dict[int, Tensor]) -> list[Block]:
     if not sound or (flags := torch.stack(list(sound.values()))).is_meta:
         return list(blocks)
     # A graph break in `f` leaves the compiler to meet these factors.
-    read = torch.compiler.disable(_everywhere) if torch.compiler.is_compiling() else _everywhere
-    verdicts = dict(zip(sound, read(flags), strict=True))
+    verdicts = dict(zip(sound, uncompiled(_everywhere)(flags), strict=True))
     return [
         block._replace(cancels=not verdicts[at]) if isinstance(block, Factors) else block
         for at, block in enumerate(blocks)

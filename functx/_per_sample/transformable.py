@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from functx._core.checks import check_callable, named_after
 from functx._core.prelu import prelu
-from functx._core.private_per_sample import is_left_aligned, weight_norm
+from functx._core.private import is_left_aligned, weight_norm
 from functx._per_sample.recurrent import RECURRENT_KERNELS
 
 _P = ParamSpec("_P")

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import as_int, check_dtype, is_inexact
+from functx._core.eager import uncompiled
 from functx._core.guards import checked
-from functx._core.memory import format_bytes, memory_bytes
+from functx._core.memory import check_fits
 from functx._core.private import is_traced, outside_transforms, whole_batch
 from functx._segments.segments import Segments
 
@@ -39,8 +40,9 @@ def partition(
     if size is not None and (is_traced() or ids.is_meta):
         valid, ignoring = False, ignore_index is not None
     else:
-        read = torch.compiler.disable(_read) if torch.compiler.is_compiling() else _read
-        size, valid, ignoring = read(data, ids, dim, size, ignore_index, names, minimum)
+        size, valid, ignoring = uncompiled(_read)(
+            data, ids, dim, size, ignore_index, names, minimum
+        )
     ignored = ids.eq(ignore_index) if ignoring and ignore_index is not None else None
     if not valid:
         bad = (ids < 0) | (ids >= size)
@@ -104,18 +106,17 @@ def _read(
         math.prod(x.shape[: x.ndim - y.ndim]) for x, y in ((all_ids, ids), (all_data, data))
     )
     others = math.prod(extent for d, extent in enumerate(data.shape) if d != dim)
-    needed, limit = wanted * examples * others * data.element_size(), memory_bytes(data.device)
-    if needed > limit:
-        cause = (
-            f"{names.ids} holds the id {high}"
-            if size is None and wanted > minimum
-            else f"{'minlength' if size is None else names.size} is {wanted}"
-        )
-        raise ValueError(
-            f"{cause}, so the result would take {format_bytes(needed)}, over the limit of "
-            f"{format_bytes(limit)}, which is all of the device's memory; renumber the ids from 0, "
-            f"or pass a smaller {names.size} and mark the other entries with ignore_index"
-        )
+    cause = (
+        f"{names.ids} holds the id {high}"
+        if size is None and wanted > minimum
+        else f"{'minlength' if size is None else names.size} is {wanted}"
+    )
+    fix = (
+        f"renumber the ids from 0, or pass a smaller {names.size} and mark the other entries with "
+        "ignore_index"
+    )
+    needed = wanted * examples * others * data.element_size()
+    check_fits(needed, data.device, f"{cause}, so the result", fix)
     return wanted, low >= 0 and high < wanted, ignoring
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.private_bins import only_autograd
+from functx._core.tracking import only_autograd
 from functx._segments.extrema import best
 from functx._segments.segments import Segments
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from functx._core.private import is_batched, is_traced, running_transforms
-from functx._core.private_bins import may_be_differentiated
+from functx._core.tracking import may_be_differentiated
 from functx._segments.segments import Segments
 
 Which: TypeAlias = Literal["amax", "amin"]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from functx._core.private import is_traced, outside_transforms, whole_batch
-from functx._core.private_bins import may_be_differentiated, only_autograd
+from functx._core.tracking import may_be_differentiated, only_autograd
 from functx._segments.segments import Segments
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from functx._core.private_bins import only_autograd
+from functx._core.tracking import only_autograd
 
 
 class Segments(NamedTuple):

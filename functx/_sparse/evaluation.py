@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.func import vjp, vmap
 
 from functx._core.chunking import chunks
+from functx._core.eager import uncompiled
+from functx._core.prelu import batchable_prelu
 from functx._core.private import is_traced
 from functx._sparse.checking import Product, check_complete, disagreement, require
 from functx._sparse.pattern import Sparsity
 from functx._sparse.plan import Plan, uneven
 from functx._sparse.problem import Problem
-from functx._sparse.setting import uncompiled
 
 # With no chunk_size, the most numbers that the seeds or the products of one chunk hold.
 _CHUNK_NUMBERS = 2**24
@@ -31,7 +32,8 @@ def evaluate(
 ) -> tuple[Tensor, Any]:
     """The entries `[nnz]` of the Jacobian of `g` at the problem's point, and the aux of `g`."""
     x = problem.x
-    y, pull, aux = _vjp(g, x, has_aux=True)
+    with batchable_prelu():
+        y, pull, aux = _vjp(g, x, has_aux=True)
     if pattern.shape != (y.shape[0], x.shape[0]):
         raise ValueError(
             f"pattern has shape {pattern.shape}, but the matrix has shape "

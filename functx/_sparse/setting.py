@@ -2,20 +2,15 @@
 
 import importlib
 import math
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from functx._core.memory import format_bytes, memory_bytes
-from functx._core.private import outside_transforms
-from functx._core.private_sparse import unwatched
+from functx._core.memory import check_fits
+from functx._core.private import outside_transforms, unwatched
 
 MAX_ENTRIES = 50_000_000
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class TooDenseError(ValueError):
@@ -30,21 +25,8 @@ def require_extra() -> None:
         except ImportError as error:
             raise ImportError(
                 f"sparse Jacobians and Hessians need {name.partition('.')[0]}, which is part of "
-                "functx's `sparse` extra; install it with: pip install 'functx[sparse]'"
+                "functx's `sparse` extra; install it, or run `pip install scipy rustworkx`"
             ) from error
-
-
-def uncompiled(f: _F) -> _F:
-    """`f`, hidden from the compiler if that has been loaded. Loading it takes seconds."""
-    if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
-        return torch.compiler.disable(f)
-    return f
-
-
-def eager_stance() -> AbstractContextManager[Any]:
-    """Have compiled functions run as they are written, so that their operators can be watched."""
-    loaded = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
 
 
 @contextmanager
@@ -66,9 +48,5 @@ def check_entries(count: int) -> None:
 def check_dense_fits(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
     """Refuse a dense matrix that is larger than all the memory there is."""
     if not torch.compiler.is_compiling():
-        needed = math.prod(shape) * dtype.itemsize
-        if needed > memory_bytes(device):
-            raise ValueError(
-                f"a dense matrix of shape {shape} takes {format_bytes(needed)}, more than the "
-                f"{format_bytes(memory_bytes(device))} of {device}; keep it sparse"
-            )
+        what = f"a dense matrix of shape {shape}"
+        check_fits(math.prod(shape) * dtype.itemsize, device, what, "keep it sparse")

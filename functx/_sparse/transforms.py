@@ -7,11 +7,12 @@ import torch  # noqa: F401 (for the examples)
 
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
+from functx._core.eager import uncompiled
 from functx._sparse.evaluation import evaluate
 from functx._sparse.matrix import SparseMatrix
 from functx._sparse.pattern import Sparsity
 from functx._sparse.problem import Argnums, Problem, check_argnums
-from functx._sparse.setting import require_extra, uncompiled
+from functx._sparse.setting import require_extra
 
 
 def jacobian_sparsity(f: Callable[..., Any], /, argnums: Argnums = 0) -> Callable[..., Sparsity]:

@@ -4,7 +4,7 @@ from torch import nn
 from torch.func import vmap
 from torch.testing import assert_close
 
-from functx import masked_jacrev
+from functx import masked_jacrev, sparse_jacobian
 
 
 @pytest.mark.parametrize("slopes", [1, 4])
@@ -15,3 +15,4 @@ def test_jacobians_through_prelu_under_vmap(shape, slopes):
     x = torch.randn(shape).double()
     wanted = torch.stack([torch.autograd.functional.jacobian(net, sample) for sample in x])
     assert_close(vmap(masked_jacrev(net))(x), wanted)
+    assert_close(vmap(sparse_jacobian(net))(x).to_dense(), wanted.flatten(3).flatten(1, 2))

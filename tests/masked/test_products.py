@@ -7,7 +7,6 @@ from torch.testing import assert_close
 
 from functx import masked_jacfwd, masked_jacrev
 from functx._core.private import whole_batch
-from functx._masked import products
 
 
 class Spy(torch.autograd.Function):
@@ -77,7 +76,7 @@ def test_chunks_fill_the_result_unless_it_is_differentiated(tracked, monkeypatch
 
 
 def test_refuses_what_cannot_fit(monkeypatch):
-    monkeypatch.setattr(products, "memory_bytes", lambda _: 2**20)
+    monkeypatch.setattr("functx._core.memory.memory_bytes", lambda _: 2**20)
     x = torch.randn(1000)
     with pytest.raises(ValueError, match=r"this Jacobian would take.*select less with mask"):
         masked_jacrev(torch.sin)(x)

@@ -75,7 +75,7 @@ def test_bad_patterns():
 
 def test_a_dense_copy_too_large_for_memory_is_refused():
     pattern = Sparsity(scipy.sparse.eye_array(3_000_000))
-    with pytest.raises(ValueError, match=r"takes 8,381\.9 GiB.*keep it sparse"):
+    with pytest.raises(ValueError, match=r"would take 8,381\.9 GiB.*keep it sparse"):
         pattern.to_dense()
 
 
@@ -139,7 +139,7 @@ def test_a_newer_format_is_refused():
 @pytest.mark.parametrize("package", ["numpy", "scipy.sparse", "rustworkx"])
 def test_a_missing_package_is_named(package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(ImportError, match=rf"need {package[:5]}.*functx\[sparse\]"):
+    with pytest.raises(ImportError, match=rf"need {package[:5]}.*`sparse` extra"):
         sparse_jacobian(torch.sin)(torch.ones(2))
 
 

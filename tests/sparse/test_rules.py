@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from functx import hessian_sparsity, jacobian_sparsity, sparse_hessian, sparse_jacobian
-from functx._core.private_sparse import name_of
+from functx._core.private import name_of
 from functx._sparse.detection import tracer
 from functx._sparse.detection.step import RULES
 from tests.sparse.oracles import dense_hessian, dense_jacobian, ever_nonzero, point

@@ -11,8 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 
-from functx._core.private import derivatives_of, layers
-from functx._core.private_sparse import below_autograd
+from functx._core.private import below_autograd, derivatives_of, layers
 from functx._sparse.detection.graph import FIRST_LIVE, VARYING
 from functx._sparse.detection.step import tensors_in
 from functx._sparse.detection.tracer import Tracer

@@ -12,14 +12,14 @@ from scipy.sparse import csr_array
 from torch import Tensor
 from torch.func import debug_unwrap
 
-from functx._core.private import in_transform, whole_batch
-from functx._core.private_sparse import unwatched
+from functx._core.eager import eager_stance
+from functx._core.private import in_transform, unwatched, whole_batch
 from functx._sparse.detection.borders import Borders, custom_backwards_checked, is_unexplained
 from functx._sparse.detection.graph import VARYING
 from functx._sparse.detection.tracer import Tracer
 from functx._sparse.plan import uneven
 from functx._sparse.problem import Problem, backward
-from functx._sparse.setting import TooDenseError, check_entries, eager_stance, plain_tensors
+from functx._sparse.setting import TooDenseError, check_entries, plain_tensors
 
 
 def detect(problem: Problem, hessian: bool) -> csr_array:

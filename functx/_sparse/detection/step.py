@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from functx._core.private_sparse import Operator
+from functx._core.private import Operator
 from functx._sparse.detection.graph import FIXED, VARYING, Graph
 from functx._sparse.detection.shadows import Shadows
 

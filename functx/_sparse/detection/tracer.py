@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tag, Tensor
 
-from functx._core.private_sparse import (
+from functx._core.private import (
     Operator,
     Watcher,
     decomposition_of,

@@ -6,7 +6,7 @@ point. Views need no rule, and nor does anything that torch can spell in simpler
 
 from torch import Tag
 
-from functx._core.private_sparse import Operator, name_of
+from functx._core.private import Operator, name_of
 from functx._sparse.detection.rules import (
     elementwise,
     indexing,

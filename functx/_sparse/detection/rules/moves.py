@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.private_sparse import name_of
+from functx._core.private import name_of
 from functx._sparse.detection.graph import FIXED, positions
 from functx._sparse.detection.step import Step, rule
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from functx._core.private import is_traced
-from functx._core.private_sparse import (
+from functx._core.private import (
     Watcher,
     below_autograd,
     decomposition_of,
+    is_traced,
     name_of,
     named_arguments,
     running_node,

@@ -3,7 +3,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
-from functx._core import private_per_sample as private
+from functx._core import private
 
 
 def test_nodes_show_their_arguments_and_the_shape_of_their_result():

@@ -4,7 +4,7 @@ import torch
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
-from functx._core.private_masked import (
+from functx._core.private import (
     is_recorded,
     jvp_of_first,
     pull_back,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from functx._core import pytree
-from functx._core.checks import as_int, as_tensor, describe, resolve_dim
+from functx._core.checks import as_int, as_tensor, describe, is_inexact, resolve_dim
 from functx._core.pytree import Tree
 
 Argnums: TypeAlias = int | str | Sequence[int | str] | None
@@ -59,6 +59,12 @@ class Call:
                 f"dedup got no tensor to deduplicate among the arguments {list(self._arguments)}; "
                 "pass the repeated values as a tensor"
             )
+        for at, x in tensors.items():
+            if x.layout != torch.strided or x.is_nested:
+                raise TypeError(
+                    f"{self._name(at)} is a {'nested' if x.is_nested else x.layout} tensor, and a "
+                    "key must be dense; convert it, or use argnums to leave it out"
+                )
         self._keys = self._broadcast(tensors) if dim is None else self._slices(tensors, dim)
         self.keys = list(self._keys.values())
 
@@ -111,6 +117,11 @@ class Call:
         return as_tensor(value, f"argument {name!r}")
 
     def _broadcast(self, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+        tensors = {
+            at: x
+            for at, x in tensors.items()
+            if not any(_yields_dtype(x, other) for other in tensors.values())
+        }
         try:
             shaped = torch.broadcast_tensors(*tensors.values())
         except RuntimeError:
@@ -140,8 +151,6 @@ class Call:
 
     def _check_output(self, position: int, total: int) -> None:
         y, dim = self._output.leaves[position], self._dim or 0
-        if isinstance(y, Number | str):
-            return
         if isinstance(y, Tensor) and -y.ndim <= dim < y.ndim and y.shape[dim] == total:
             return
         name = pytree.leaf_name("f's output", self._output.skeleton, position)
@@ -163,6 +172,13 @@ class Call:
         return ", ".join(
             f"{self._name(at)} has shape {tuple(x.shape)}" for at, x in tensors.items()
         )
+
+
+def _yields_dtype(x: Tensor, other: Tensor) -> bool:
+    """Whether `x` is a scalar that takes the dtype of `other`, but could widen it if broadcast."""
+    same_kind = is_inexact(x.dtype) == is_inexact(other.dtype)
+    wider = x.dtype != other.dtype and x.itemsize >= other.itemsize
+    return x.ndim == 0 and other.ndim > 0 and same_kind and wider
 
 
 def _holds_tensor(value: Any) -> bool:

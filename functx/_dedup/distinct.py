@@ -1,14 +1,11 @@
 """The distinct slices of a call's keys, taken over the whole of any vmapped batch."""
 
-from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from functx._core import pytree
-from functx._core.private import in_transform, layers
+from functx._core.private import in_transform
 from functx._dedup.groups import as_words, find_groups, take_census
 from functx._dedup.spread import batch_first, take_rows
 
@@ -53,31 +50,3 @@ class _Distinct(torch.autograd.Function):
             return (inverse,), (None,)
         inverse = inverse.unflatten(0, (info.batch_size, -1))
         return (inverse, *distinct), (0, *[None] * len(distinct))
-
-
-def batching_levels(x: Tensor) -> set[int]:
-    """The levels of the `vmap`s that batch `x`."""
-    return {transform.level for transform, _ in layers(x) if transform.kind == "Vmap"}
-
-
-class ReadsTheBatch(BaseException):
-    """Stops `f`. It is no `Exception`, so that `f` does not catch it."""
-
-
-class StopAtBatch(TorchFunctionMode):
-    """Stop `f` as soon as it reads a tensor that one of these `vmap`s batches.
-
-    From there on every example would do the work for the distinct values of all examples.
-    """
-
-    def __init__(self, levels: Collection[int]) -> None:
-        super().__init__()
-        self._levels = levels
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        for x in pytree.flatten((args, kwargs)).leaves:
-            if isinstance(x, Tensor) and not batching_levels(x).isdisjoint(self._levels):
-                raise ReadsTheBatch
-        return func(*args, **(kwargs or {}))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from functx._core.checks import accumulation_dtype, is_inexact
 from functx._core.private import derivatives_of, forward_grad_enabled, is_batched
-from functx._dedup.slopes import find_slopes, has_other_leaves, safe_slopes
+from functx._dedup.slopes import find_slopes, has_other_leaves, has_zeros, safe_slopes
 from functx._dedup.spread import NoDerivative, batch_first, collect, spread, take_rows
 
 # From the differentiated keys, each real and `[U]`, to the outputs, each `[U, ...]`.
@@ -81,7 +81,12 @@ def _expansion(y: Tensor, slopes: list[Tensor], steps: list[Tensor], inverse: Te
     wide = accumulation_dtype(table.dtype)
     fall: Any = 0.0  # Zeros subtracted from 0.0 leave 0.0, and subtracting that keeps any -0.0.
     for slope, step in zip(slopes, steps, strict=True):
-        fall = fall - spread(slope, inverse).to(wide) * step.to(wide)
+        lifted, step = spread(slope, inverse).to(wide), step.to(wide)
+        if has_zeros(slope):
+            flat = lifted == 0
+            fall = fall - _Shield.apply(lifted * _Shield.apply(step.expand_as(flat), flat), flat)
+        else:
+            fall = fall - lifted * step
     return _from_table(spread(table, inverse) - fall.to(table.dtype), y)
 
 
@@ -109,14 +114,15 @@ class _Lift(torch.autograd.Function):
         if not known or (create_graph and not ctx.mixed):
             slopes = find_slopes(table, ctx.sources, create_graph)
 
-        for_keys = []
+        for_keys, shielded = [], []
         for key, slope in zip(keys, slopes, strict=True):
             if create_graph and slope.requires_grad:
                 lifted = _Lift.apply(slope, inverse, ctx.sources, ctx.mixed, *keys)
             else:
                 lifted = take_rows(slope, inverse)
             wide = accumulation_dtype(torch.promote_types(cotangent.dtype, key.dtype))
-            terms = cotangent.to(wide) * lifted.to(wide)
+            shielded.append(_shielded(cotangent, lifted == 0) if has_zeros(slope) else cotangent)
+            terms = shielded[-1].to(wide) * lifted.to(wide)
             for_keys.append(terms.squeeze(1) if terms.shape[1] == 1 else terms.sum(1))
 
         for_table = collect(cotangent, inverse, len(table)) if ctx.mixed else None
@@ -125,7 +131,8 @@ class _Lift(torch.autograd.Function):
             # The other tensors' gradients come from the table's graph, which knows nothing of keys.
             steps = [_Step.apply(key)[:, None] for key in keys]
             if known:
-                for_slopes = [collect(cotangent * step, inverse, len(table)) for step in steps]
+                products = [v * step for v, step in zip(shielded, steps, strict=True)]
+                for_slopes = [collect(product, inverse, len(table)) for product in products]
             else:
                 for_table = for_table + NoDerivative.apply(sum(x.sum() for x in steps), _TOO_DEEP)
         return for_table, None, None, None, *for_keys, *for_slopes
@@ -166,6 +173,38 @@ class _Step(torch.autograd.Function):
     def jvp(ctx: Any, tangent: Tensor) -> Tensor:
         with forward_grad_enabled():
             return tangent.clone()
+
+
+class _Shield(torch.autograd.Function):
+    """A copy of `x` whose tangents and cotangents are `_shielded`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, flat: Tensor) -> Tensor:
+        return torch.where(flat, x, x)  # batched wherever `flat` is, as its derivatives are
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+        ctx.save_for_forward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        return _shielded(cotangent, *ctx.saved_tensors), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        with forward_grad_enabled():
+            return _shielded(tangent, *ctx.saved_tensors)
+
+
+def _shielded(vector: Tensor, flat: Tensor) -> Tensor:
+    """`vector` without its `inf` and `nan` where the slope is 0.
+
+    `relu`, `clamp` and `where` stop those, and a product with the slope would give NaN.
+    """
+    return torch.where(flat & ~vector.isfinite(), 0, vector)
 
 
 def _varies(y: Tensor) -> bool:

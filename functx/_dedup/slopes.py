@@ -43,6 +43,11 @@ def safe_slopes(table: Tensor, sources: Sequence[Tensor], mixed: bool) -> list[T
     return slopes
 
 
+def has_zeros(slope: Tensor) -> bool:
+    """Whether `f` is flat anywhere."""
+    return not _everywhere(slope != 0)
+
+
 def has_other_leaves(table: Tensor, sources: Sequence[Tensor]) -> bool:
     """Whether a backward pass from `table` would reach anything but `sources`."""
     leaves = (node.variable for node in _nodes([table]) if hasattr(node, "variable"))
@@ -51,6 +56,8 @@ def has_other_leaves(table: Tensor, sources: Sequence[Tensor]) -> bool:
 
 def _column_by_column(table: Tensor, sources: Sequence[Tensor], create_graph: bool) -> list[Tensor]:
     basis = torch.eye(table.shape[1], dtype=table.dtype, device=table.device)
+    if create_graph:  # A backward pass with no derivative says so only if its input requires grad.
+        basis = basis + _tracked_zero(sources[0]).to(table.dtype)
     columns = [_grad([table], sources, [row.expand(table.shape)], create_graph) for row in basis]
     return [torch.stack(of_source, 1) for of_source in zip(*columns, strict=True)]
 
@@ -64,8 +71,7 @@ def _at_once(table: Tensor, sources: Sequence[Tensor], create_graph: bool) -> li
     weights = (torch.arange(table.shape[1], device=table.device) * 2.39996).cos() + 2
     try:
         with torch.enable_grad():
-            # Adding a source is how a tensor comes to require grad inside a transform too.
-            zero = (sources[0][:0].sum() + torch.zeros_like(table)).to(table.dtype)
+            zero = (_tracked_zero(sources[0]) + torch.zeros_like(table)).to(table.dtype)
             probe = zero + weights.to(table.dtype)
             pulled = _grad([table], sources, [probe], create_graph=True)
         slopes = [_grad([x], [probe], [torch.ones_like(x)], create_graph)[0] for x in pulled]
@@ -78,6 +84,11 @@ def _at_once(table: Tensor, sources: Sequence[Tensor], create_graph: bool) -> li
         if not _everywhere((terms.sum(1) - wanted).abs() <= rounding * (size + size.mean())):
             return None
     return slopes
+
+
+def _tracked_zero(source: Tensor) -> Tensor:
+    """Adding this is how a tensor comes to require grad, inside a transform too."""
+    return source[:0].sum()
 
 
 def _grad(

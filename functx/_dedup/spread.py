@@ -30,7 +30,7 @@ def take_rows(table: Tensor, positions: Tensor) -> Tensor:
     if table.dtype in _SIGNED:
         return take_rows(table.view(_SIGNED[table.dtype]), positions).view(table.dtype)
     if table.ndim > 1 and math.prod(table.shape[1:]) == 1:
-        return table.flatten().index_select(0, positions).view(-1, *table.shape[1:])
+        return table.reshape(len(table)).index_select(0, positions).view(-1, *table.shape[1:])
     return table.index_select(0, positions)
 
 
@@ -42,7 +42,9 @@ def collect(values: Tensor, inverse: Tensor, groups: int) -> Tensor:
         wide = torch.promote_types(wide, torch.float64)
     total = torch.zeros(groups, *values.shape[1:], dtype=wide, device=values.device)
     if total.numel() == groups:
-        return total.flatten().scatter_add(0, inverse, values.flatten().to(wide)).view_as(total)
+        # Not `flatten`, which the vmap behind `is_grads_batched` lacks.
+        flat = values.reshape(len(inverse)).to(wide)
+        return total.view(groups).scatter_add(0, inverse, flat).view_as(total)
     return total.index_add(0, inverse, values.to(wide))
 
 

@@ -1,7 +1,7 @@
 """`dedup` and `Dedup`: find the distinct slices, run `f` on those, and copy the results back."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from functx._core.eager import uncompiled
 from functx._core.private import derivatives_of, in_forward_ad, is_traced, running_transforms
 from functx._core.pytree import Tree
 from functx._dedup.call import Argnums, Call, OutputMismatch, check_argnums
-from functx._dedup.distinct import ReadsTheBatch, StopAtBatch, batching_levels, distinct_slices
+from functx._dedup.distinct import distinct_slices
 from functx._dedup.elementwise import to_first_order, under_autograd
 from functx._dedup.independence import check_against_plain, refusing_dependence
 from functx._dedup.spread import spread
+from functx._dedup.stops import StopAtBatch, StopAtNoGrad, Stopped, batching_levels
 
 
 def dedup(
@@ -142,8 +143,10 @@ def _run(
             return call.result(call(call.keys))
     result = call.result(outputs)
     if check:
+        # Not under `no_grad`, where some layers compute something else and `f` may not run at all.
+        plain = call([key.clone() for key in call.keys])
         with torch.no_grad():
-            check_against_plain(outputs, call([key.clone() for key in call.keys]))
+            check_against_plain(outputs, plain)
     return result
 
 
@@ -162,9 +165,14 @@ def _deduplicated(call: Call, elementwise: bool) -> list[Tensor] | None:
         return None
     inverse, distinct = found
     costly = len(distinct[0]) > len(inverse)  # Only a vmapped batch has that many.
+    forward_mode = levels - {t.level for t in running_transforms() if t.kind == "Grad"}
 
     def f(parts: Sequence[Tensor]) -> list[Tensor]:
-        with StopAtBatch(batching_levels(inverse)) if costly else nullcontext():
+        with ExitStack() as stops:
+            if costly:
+                stops.enter_context(StopAtBatch(batching_levels(inverse)))
+            if forward_mode:
+                stops.enter_context(StopAtNoGrad(derivatives_of(parts[0]).levels))
             return call(_with_real_parts(distinct, tracked, parts))
 
     try:
@@ -172,7 +180,7 @@ def _deduplicated(call: Call, elementwise: bool) -> list[Tensor] | None:
             return [spread(y, inverse) for y in f([])]
         path = under_autograd if by_autograd else to_first_order
         return path(f, _real_parts(call.keys, tracked), _real_parts(distinct, tracked), inverse)
-    except ReadsTheBatch:
+    except Stopped:
         return None
     except OutputMismatch:
         if len(distinct[0]) == 1:  # A `squeeze()` in `f` drops a batch of one.

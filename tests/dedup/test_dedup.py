@@ -14,7 +14,7 @@ from torch.func import functional_call, grad, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from functx import Dedup, dedup, params_of
+from functx import Dedup, dedup, params_of, scale_grad
 from functx._dedup import slopes
 
 X = torch.tensor([2.0, 5.0, 2.0, 3.0, 2.0], dtype=torch.float64)
@@ -206,11 +206,12 @@ def test_arrays_and_lists_are_keys_only_without_tensors():
 def test_trees_keywords_and_shared_tensors():
     def f(batch, *, bias, scale, label):
         assert (len(batch["x"]), bias.shape, scale.shape) == (2, (1, 2), ())
-        return {"y": (batch["x"] + bias) * scale, "none": None, "label": label, "n": [batch["n"]]}
+        assert label == "a"
+        return {"y": (batch["x"] + bias) * scale, "none": None, "n": [batch["n"]]}
 
     batch = types.MappingProxyType({"x": ROWS, "n": torch.tensor([7, 8, 7, 7])})
     out = dedup(f, dim=0)(batch, bias=torch.ones(1, 2), scale=torch.tensor(2.0), label="a")
-    assert (out.pop("none"), out.pop("label")) == (None, "a")
+    assert out.pop("none") is None
     assert_close(out, {"y": (ROWS + 1) * 2, "n": [batch["n"]]})
 
 
@@ -269,6 +270,114 @@ def test_function_that_is_differentiable_once():
     assert_close((x.grad, w.grad), (6 * X, X.square().sum().float()))
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler reads it on its inputs.
+@pytest.mark.parametrize("f", [lambda v, w: (v * w).sin(), lambda v, w: (v * w).exp()])
+def test_compiled_f_has_first_derivatives_and_refuses_second_ones(f):
+    torch.compiler.reset()
+    compiled = torch.compile(f, backend="aot_eager")
+    x, w = X.clone().requires_grad_(), torch.tensor(0.3, dtype=X.dtype, requires_grad=True)
+    got, wanted = (torch.autograd.grad(g(x, w) @ X, (x, w)) for g in (dedup(compiled, 0), f))
+    assert_close(got, wanted)
+    with pytest.raises(RuntimeError, match="double backward"):
+        twice(lambda x: dedup(compiled, 0)(x, w.detach()).square(), X)
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_vectorized_autograd_jacobian(tracked):
+    def jacobian(d):
+        def f(x, w):
+            return d(lambda v: (v * w).sin())(x if tracked else X) + x
+
+        return torch.autograd.functional.jacobian(f, (X, X[0]), vectorize=True)
+
+    assert_close(jacobian(dedup), jacobian(lambda f: f))
+
+
+def by_autograd(f, create_graph=False):
+    def gradient(*args):
+        args = [x.clone().requires_grad_() for x in args]
+        return torch.autograd.grad(f(*args), args, create_graph=create_graph)
+
+    return gradient
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        grad,
+        lambda f: grad(f, (0, 1)),
+        lambda f: lambda x, w: vmap(grad(f, (0, 1)), (0, None))(torch.stack([x, -x]), w),
+        by_autograd,
+        lambda f: by_autograd(f, create_graph=True),
+    ],
+)
+def test_infinite_cotangent_stops_where_f_is_flat(derivative):
+    def run(d):
+        return derivative(lambda x, w: d(lambda v: (v * w).relu())(x).sqrt().sum())(X - 2.5, X[0])
+
+    assert_close(run(dedup), run(lambda f: f))
+
+
+def test_infinite_tangent_stops_where_f_is_flat():
+    tangent = torch.where(X == 2, math.inf, X)
+    got, wanted = (jvp(f, (X - 2.5,), (tangent,)) for f in (dedup(torch.relu), torch.relu))
+    assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("outer", [jacfwd, jacrev])
+@pytest.mark.parametrize("inner", [jacfwd, jacrev])
+@pytest.mark.parametrize("first", [0, 1])
+def test_slope_of_zero_keeps_its_mixed_derivative(outer, inner, first):
+    spy, w = Spy(lambda x, w: (w * x).sin()), X.new_zeros(())
+    got, wanted = (outer(inner(f, first), 1 - first)(X, w) for f in (dedup(spy, 0), spy.f))
+    assert_close(got, wanted)
+    assert spy.seen == [3]
+
+
+@pytest.mark.parametrize("run", [dual, lambda f: jacfwd(f)(X), lambda f: jacrev(f)(X)])
+def test_only_forward_mode_differentiates_a_no_grad_block(run):
+    def f(v):
+        written = torch.zeros_like(v)
+        with torch.no_grad():
+            written[:] = v
+        return v * written
+
+    for g in (f, lambda v: v * torch.no_grad()(torch.sin)(v)):
+        assert_close(run(dedup(g)), run(g))
+
+
+def test_custom_function_is_no_no_grad_block():
+    spy = Spy(lambda v: scale_grad(v, 0.5).sin())
+    assert_close(jacfwd(dedup(spy))(X), jacfwd(spy.f)(X))
+    assert spy.seen == [3]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scalar"),
+    [
+        (torch.float16, torch.float32),
+        (torch.float16, torch.bfloat16),
+        (torch.float32, torch.float64),
+        (torch.float32, torch.complex128),
+        (torch.complex64, torch.float64),
+        (torch.uint8, torch.int64),
+        (torch.int64, torch.float16),
+    ],
+)
+def test_scalar_tensor_does_not_widen_the_result(dtype, scalar):
+    spy, x, w = Spy(torch.mul), X.to(dtype), torch.tensor(100).to(scalar)
+    assert_close(dedup(spy)(x, w), x * w)
+    assert spy.seen == [3]
+
+
+def test_check_runs_f_in_the_caller_s_grad_mode():
+    def force(v):
+        v = v.detach().requires_grad_()
+        return torch.autograd.grad(v.sin().sum(), v)[0]
+
+    assert_close(dedup(force, check=True)(X), X.cos())
+
+
 def test_meta_tensors_keep_their_device():
     assert dedup(torch.sin)(X.to("meta")).is_meta
 
@@ -285,6 +394,9 @@ def test_keeps_name_and_docstring():
         (lambda x: dedup(lambda v: {"a": v[1:]})(x), ValueError, "leaf 'a' of f's output"),
         (lambda x: dedup(lambda v: v.sum(1), dim=1)(x), ValueError, "reduce outside"),
         (lambda x: dedup(lambda v: [v, object()])(x), TypeError, "leaf '1'.*tensors only"),
+        (lambda x: dedup(lambda v: [1.0] * len(v))(x), TypeError, "leaf '0'.*tensors only"),
+        (lambda x: dedup(lambda v: ["a"] * len(v))(x), TypeError, "leaf '0'.*tensors only"),
+        (lambda x: dedup(torch.add)(x, ROWS.to_sparse()), TypeError, "argument 1 is a.*sparse"),
         (lambda x: dedup(torch.add)(x, x[:3]), ValueError, r"argument 1 has shape \(3, 2\)"),
         (lambda x: dedup(torch.add, dim=0)(x, other=x[:3]), ValueError, "disagree.*other has"),
         (lambda x: dedup(torch.sin, dim=2)(x), IndexError, "dim=2 is out of range for argument 0"),

@@ -227,3 +227,11 @@ def test_wide_output_whose_backward_partly_leaves_torch():
         return torch.autograd.grad(f(x), x, torch.arange(30.0).view(6, 5).double())
 
     assert_close(gradient(dedup(f)), gradient(f))
+
+
+def test_slopes_of_zero():
+    def make(d):
+        return lambda x, w: d(lambda v: (v * w[0]).relu().sin() + (v - 2).square() * (v > 1))(x)
+
+    nesting.assert_nests(*both(make), X, W, depth=2)
+    nesting.assert_autograd(*both(make), X, W)

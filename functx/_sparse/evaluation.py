@@ -10,7 +10,7 @@ from torch.func import vjp, vmap
 from functx._core.chunking import chunks
 from functx._core.eager import uncompiled
 from functx._core.prelu import batchable_prelu
-from functx._core.private import is_traced
+from functx._core.private import in_transform, is_traced
 from functx._sparse.checking import Product, check_complete, disagreement, require
 from functx._sparse.pattern import Sparsity
 from functx._sparse.plan import Plan, uneven
@@ -76,24 +76,33 @@ def evaluate(
 def _read_off(
     product: Product, plan: Plan, device: torch.device, chunk_size: int | None, probe: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The entries `[nnz]`, and the product with the plan's probe if that is wanted.
-
-    This takes `gather`: compiled, the gradient of `index_select` mixes the examples of a `vmap`.
-    """
-    colors, slots = plan.colors.to(device), plan.slots.to(device)
-    chunk_size = chunk_size or max(1, _CHUNK_NUMBERS // max(colors.shape[0], plan.width, 1))
+    """The entries `[nnz]`, and the product with the plan's probe if that is wanted."""
+    slots = plan.slots.to(device)
+    chunk_size = chunk_size or max(1, _CHUNK_NUMBERS // max(plan.colors.shape[0], plan.width, 1))
     pieces = chunks(plan.count + probe, chunk_size)
     if len(pieces) > 1:
         slots, order = slots.sort()  # by colour
     parts = []
     for piece in pieces:
-        stop = min(piece.stop, plan.count)
-        seeds = (colors == torch.arange(piece.start, stop, device=device)[:, None]).float()
-        if piece.stop > plan.count:
-            seeds = torch.cat([seeds, plan.probe.to(device)[None]])
+        if plan.seeds is None:
+            seeds = plan.build_seeds(piece, device)
+        else:  # A copy, since a backward pass may write into its cotangent.
+            seeds = plan.seeds[piece].to(device, copy=True)
         products = vmap(product)(seeds)
         if len(pieces) == 1:
-            return products.flatten().gather(0, slots), products[-1] if probe else None
-        here = slots[plan.starts[piece.start] : plan.starts[stop]] - piece.start * plan.width
-        parts.append(products.flatten().gather(0, here))
-    return torch.cat(parts).gather(0, order.argsort()), products[-1] if probe else None
+            return _pick(products, slots), products[-1] if probe else None
+        start, stop = plan.starts[piece.start], plan.starts[min(piece.stop, plan.count)]
+        parts.append(_pick(products, slots[start:stop] - piece.start * plan.width))
+    return _pick(torch.cat(parts), order.argsort()), products[-1] if probe else None
+
+
+def _pick(products: Tensor, slots: Tensor) -> Tensor:
+    """`products.flatten()[slots]`."""
+    flat = products.flatten()
+    if in_transform():  # Compiled, the gradient of `index_select` mixes the examples of a `vmap`.
+        return flat.gather(0, slots)
+    if torch.compiler.is_compiling():
+        # This makes the compiler store the products, in a vectorised loop. Otherwise it works each
+        # entry out on its own, from its slot.
+        flat = flat.contiguous().as_strided(flat.shape, (1,))
+    return flat.index_select(0, slots)

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+# Seeds are kept if they hold at most this many numbers per entry, and so no more than the indices.
+_SEEDS_PER_ENTRY = 4
+
 
 class Plan:
     """How to get every entry of a pattern from one product per colour.
@@ -20,6 +23,7 @@ class Plan:
         slots: `[nnz]`, where each entry is found in the flattened `[count, width]` products.
         starts: For each colour, and one more, how many entries have a lower colour.
         probe: `[lines]`, unequal weights for checking.
+        seeds: `[count + 1, lines]`, each colour's seed and then the probe, or None if too large.
     """
 
     def __init__(
@@ -37,6 +41,15 @@ class Plan:
         sizes = self.entry_colors().bincount(minlength=self.count)
         self.starts: list[int] = [0, *sizes.cumsum(0).tolist()]
         self.probe = uneven(len(colors), colors.device)
+        self.seeds = None
+        if self.count * len(colors) <= _SEEDS_PER_ENTRY * len(rows):
+            self.seeds = self.build_seeds(slice(0, self.count + 1), colors.device)
+
+    def build_seeds(self, piece: slice, device: torch.device) -> Tensor:
+        """These rows of `seeds`, in float32."""
+        wanted = torch.arange(piece.start, min(piece.stop, self.count), device=device)
+        seeds = (self.colors.to(device) == wanted[:, None]).float()
+        return torch.cat([seeds, self.probe.to(device)[None]]) if piece.stop > self.count else seeds
 
     def entry_colors(self) -> Tensor:
         """`[nnz]`, the colour of the product from which each entry is read."""

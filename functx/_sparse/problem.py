@@ -52,9 +52,8 @@ class Problem:
 
     def outputs(self, x: Tensor) -> tuple[Tensor, Any]:
         """The ravelled outputs `[m]` of `f` at `x`, and its auxiliary result or `()`."""
-        result, aux = self._call(x)
-        self.dtypes = self.dtypes + _real_dtypes(result, "the output of f", "use has_aux=True")
-        return (result.flatten() if isinstance(result, Tensor) else ravel_pytree(result)[0]), aux
+        y, aux = self._output(x)
+        return y.flatten(), aux
 
     def gradient(self, x: Tensor) -> tuple[Tensor, Any]:
         """The gradient `[n]` of `f` at an `x` that is being differentiated, and its aux."""
@@ -64,19 +63,25 @@ class Problem:
         return backward(y, x, torch.ones_like(y), create_graph=True), aux
 
     def _scalar(self, x: Tensor) -> tuple[Tensor, Any]:
-        y, aux = self.outputs(x)
-        if y.shape[0] != 1:
+        y, aux = self._output(x)
+        if y.numel() != 1:
             raise ValueError(
-                f"f must return one number to have a Hessian, got {y.shape[0]}; sum them, or "
+                f"f must return one number to have a Hessian, got {y.numel()}; sum them, or "
                 "return the others with has_aux=True"
             )
-        return y.view(()), aux
+        return _shaped(y, ()), aux
+
+    def _output(self, x: Tensor) -> tuple[Tensor, Any]:
+        """The result of `f` as one tensor, of any shape, and its aux."""
+        result, aux = self._call(x)
+        self.dtypes = self.dtypes + _real_dtypes(result, "the output of f", "use has_aux=True")
+        return (result if isinstance(result, Tensor) else ravel_pytree(result)[0]), aux
 
     def _call(self, x: Tensor) -> tuple[Any, Any]:
         args = list(self._args)
         # Copies, so that f may write into its arguments, which views of x would forbid.
         if self._restore is None:
-            trees = [x.view(args[self._positions[0]].shape).clone()]
+            trees = [_shaped(x, args[self._positions[0]].shape).clone()]
         else:
             trees = pytree.tree_map(torch.clone, self._restore(x))
         for at, tree in zip(self._positions, trees, strict=True):
@@ -104,6 +109,11 @@ def backward(y: Tensor, x: Tensor, seed: Tensor, create_graph: bool) -> Tensor:
     return torch.zeros_like(x)
 
 
+def _shaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Even a view that changes nothing is a step in every backward pass."""
+    return x if x.shape == shape else x.view(shape)
+
+
 def _positions(argnums: tuple[int, ...], count: int) -> list[int]:
     if any(not -count <= at < count for at in argnums):
         raise IndexError(
@@ -117,6 +127,8 @@ def _positions(argnums: tuple[int, ...], count: int) -> list[int]:
 
 
 def _real_dtypes(tree: Any, name: str, fix: str) -> list[torch.dtype]:
+    if isinstance(tree, Tensor) and tree.is_floating_point():
+        return [tree.dtype]
     leaves, skeleton = pytree.flatten(tree)
     if not leaves:
         raise ValueError(f"{name} must hold at least one tensor, got {describe(tree)}")

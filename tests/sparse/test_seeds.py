@@ -1,0 +1,62 @@
+"""The seeds that a pattern keeps, and reading entries off their products."""
+
+import pytest
+import torch
+from torch.func import jacrev
+from torch.testing import assert_close
+
+from functx import jacobian_sparsity, sparse_jacobian
+from functx._sparse.plan import Plan
+from tests.sparse.oracles import point
+
+
+def banded(x):
+    return x.sin() * x.roll(1)
+
+
+def cornered(x):
+    """One dense block takes many colours for few entries."""
+    return torch.cat([x[:10].softmax(0), x[10:].sin()])
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 2])
+@pytest.mark.parametrize(("f", "kept"), [(banded, True), (cornered, False)])
+def test_seeds_are_kept_where_they_are_small(f, kept, chunk_size, monkeypatch):
+    x = point(100)
+    pattern = jacobian_sparsity(f)(x)
+    calls, build = [], Plan.build_seeds
+    monkeypatch.setattr(Plan, "build_seeds", lambda *a: calls.append(1) or build(*a))
+    assert_close(sparse_jacobian(f, pattern, chunk_size=chunk_size)(x).to_dense(), jacrev(f)(x))
+    assert bool(calls) != kept
+
+
+class Doubled(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return 2 * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent.mul_(2)
+
+
+def test_a_backward_pass_cannot_spoil_the_seeds():
+    jacobian = sparse_jacobian(Doubled.apply, torch.eye(3, dtype=torch.bool), check=False)
+    for _ in range(2):
+        assert jacobian(torch.ones(3)).values.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("chunk_size", [None, 2])
+@pytest.mark.parametrize("f", [banded, torch.sum, torch.zeros_like, lambda x: x.flip(0)[1:]])
+def test_compiled_products_are_read_in_any_layout(f, chunk_size):
+    x = point(6)
+    jacobian = sparse_jacobian(f, jacobian_sparsity(f)(x), chunk_size=chunk_size)
+    torch.compiler.reset()
+    matrix = torch.compile(jacobian, backend="aot_eager", fullgraph=True)(x)
+    assert_close(matrix.to_dense(), jacrev(f)(x).reshape(-1, 6))

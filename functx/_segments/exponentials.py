@@ -10,6 +10,9 @@ from functx._core.tracking import only_autograd
 from functx._segments.extrema import best
 from functx._segments.segments import Segments
 
+# Within this, `exp` is a normal float32 number, and so is the sum of any count of them.
+_MODEST = 40
+
 
 def logsumexp(x: Tensor, segments: Segments) -> Tensor:
     """`-inf`, with a derivative of 0, for a segment that is empty or holds only `-inf`."""
@@ -21,25 +24,42 @@ def logsumexp(x: Tensor, segments: Segments) -> Tensor:
 
 def softmax(x: Tensor, segments: Segments) -> Tensor:
     """0 throughout a segment that holds only `-inf`."""
-    top = best(x, segments)
-    void = top == -math.inf
-    shift = torch.where(void, 0, top)
     if only_autograd(x):
-        return _SoftmaxInPlace.apply(x, shift, void, *segments)
+        return _SoftmaxInPlace.apply(x, *segments)
+    shift, void = _shift(x, segments)
     terms = (x - segments.spread(shift)).exp()
     return terms / segments.spread(segments.sum(terms) + void)
+
+
+def _shift(x: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+    """What to subtract in each segment so that `exp` stays in range, and where all is `-inf`."""
+    top = best(x, segments)
+    void = top == -math.inf
+    return torch.where(void, 0, top), void
+
+
+def _needs_no_shift(x: Tensor) -> bool:
+    """One vectorised pass, which can spare the much slower search for each segment's maximum."""
+    if not x.is_cpu or x.numel() == 0:
+        return False
+    low, high = x.aminmax()
+    return float(low) >= -_MODEST and float(high) <= _MODEST
 
 
 class _SoftmaxInPlace(torch.autograd.Function):
     """The same in two buffers each way, keeping only the result for the backward pass."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, shift: Tensor, void: Tensor, ids: Tensor, size: int, dim: int
-    ) -> Tensor:
-        segments = Segments(ids, size, dim)
-        y = segments.spread(-shift).add_(x).exp_()
-        y.div_(segments.spread(segments.sum(y) + void))
+    def forward(ctx: Any, x: Tensor, ids: Tensor, size: int, dim: int) -> Tensor:
+        x, segments = x.detach(), Segments(ids, size, dim)
+        if _needs_no_shift(x):
+            y = x.contiguous().exp()
+            totals = segments.sum(y)
+        else:
+            shift, void = _shift(x, segments)
+            y = segments.spread(-shift).add_(x).exp_()
+            totals = segments.sum(y) + void
+        y.div_(segments.spread(totals))
         ctx.save_for_backward(y, ids)
         ctx.layout = size, dim
         return y
@@ -51,5 +71,5 @@ class _SoftmaxInPlace(torch.autograd.Function):
         weighted = cotangent * y
         totals = segments.spread(segments.sum(weighted))
         if torch.is_grad_enabled() or not only_autograd(cotangent):
-            return weighted - y * totals, *[None] * 5
-        return weighted.sub_(totals.mul_(y)), *[None] * 5
+            return weighted - y * totals, None, None, None
+        return weighted.sub_(totals.mul_(y)), None, None, None

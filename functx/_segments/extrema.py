@@ -1,13 +1,13 @@
 """The largest and smallest entry of each segment, and where it is."""
 
 import math
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
 from functx._core.private import is_batched, is_traced, running_transforms
-from functx._core.tracking import may_be_differentiated
+from functx._core.tracking import may_be_differentiated, only_autograd
 from functx._segments.segments import Segments
 
 Which: TypeAlias = Literal["amax", "amin"]
@@ -36,6 +36,8 @@ def extreme(x: Tensor, segments: Segments, which: Which) -> Tensor:
         return top
     if _has_few_winners(x, segments):
         return _from_winners_alone(x, segments, top, which)
+    if only_autograd(x) and not (x.is_meta or top.isnan().any()):
+        return _SharedAmongWinners.apply(x, top, *segments)
     rivals = segments.spread(top)
     lost = x < rivals if which == "amax" else x > rivals
     wins = torch.where(lost, 0, x.new_ones(()))
@@ -61,6 +63,25 @@ def _mean_of_winners(top: Tensor, offsets: Tensor, winners: Tensor) -> Tensor:
 
 def _finite(top: Tensor) -> Tensor:
     return top.nan_to_num(0.0, 0.0, 0.0)
+
+
+class _SharedAmongWinners(torch.autograd.Function):
+    """`top`, which holds no NaN, with the derivative of `extreme` in vectorised passes alone."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, top: Tensor, ids: Tensor, size: int, dim: int) -> Tensor:
+        segments = Segments(ids, size, dim)
+        wins = segments.spread(top).eq_(x)  # ones and zeros, as floats
+        ctx.save_for_backward(wins, segments.sum(wins).clamp(min=1), ids)
+        ctx.layout = size, dim
+        return top.clone()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        wins, winners, ids = ctx.saved_tensors
+        shares = Segments(ids, *ctx.layout).spread(cotangent / winners)
+        # This is `where(wins > 0, shares, 0)`. A product would give the losers 0 × inf.
+        return torch.ops.aten.threshold_backward(shares, wins, 0), *[None] * 4
 
 
 def _has_few_winners(x: Tensor, segments: Segments) -> bool:

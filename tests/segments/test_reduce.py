@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from functx import segment_reduce, segment_softmax
-from functx._segments import extrema, segments
+from functx._segments import exponentials, extrema, segments
 from tests import nesting
 from tests.segments import plain
 
@@ -186,6 +186,25 @@ def test_the_search_for_winners_nests():
     nesting.assert_autograd(f, oracle, randn(66), ids)
 
 
+@pytest.mark.parametrize("reduce", ["max", "min"])
+@pytest.mark.parametrize("full_ids", [False, True])
+def test_short_segments_share_the_gradient_in_one_function(reduce, full_ids):
+    x = torch.randint(-2, 2, (2, 12, 2)).double()
+    x[0, -1], x[1, :, 0] = double([INF, -INF]), -INF
+    ids = torch.randint(3, x.shape if full_ids else (12,)) * 2
+    f, oracle = pair(reduce, 5, dim=1)
+    assert f(x.clone().requires_grad_(), ids).grad_fn.name() == "_SharedAmongWinnersBackward"
+    assert_same_derivatives(f, oracle, x, ids, second=False)
+
+
+def test_an_infinite_cotangent_reaches_only_the_winners():
+    x = double([0, -1, 4, 4]).requires_grad_()
+    segment_reduce(x, [0, 0, 1, 1], "max").relu_().sqrt().sum().backward()
+    assert x.grad.tolist() == [0, 0, 0.125, 0.125]
+    y = segment_reduce(x, [0, 0, 1, 1], "max")
+    assert torch.autograd.grad(y, x, double([INF, 1]))[0].tolist() == [INF, 0, 0.5, 0.5]
+
+
 @pytest.mark.parametrize("copies", [1, 40])
 def test_max_keeps_signed_zeros_and_nans(copies):
     x, ids = torch.tensor([-0.0, -1, NAN, 1]).repeat(copies), torch.tensor([0, 0, 1, 1] * copies)
@@ -202,6 +221,18 @@ def test_many_long_rows_are_summed_in_sorted_order(monkeypatch):
     assert_close(got, 2 * torch.zeros_like(got).index_add(0, ids, x))
     assert_close(torch.autograd.grad(got, x, got)[0], 2 * got[ids])
     assert calls
+
+
+@pytest.mark.parametrize(
+    ("bound", "shifted"), [(40, False), (-40, False), (41, True), (-200, True), (-INF, True)]
+)
+def test_modest_logits_are_not_shifted(bound, shifted, monkeypatch):
+    calls, shift = [], exponentials._shift
+    monkeypatch.setattr(exponentials, "_shift", lambda *a: calls.append(1) or shift(*a))
+    x = torch.tensor([40, -40, -40, bound, -39.5, 39])
+    f, oracle = pair("softmax", 4)
+    assert_close(f(x, IDS), oracle(x.double(), IDS).float(), rtol=1e-6, atol=0)
+    assert bool(calls) == shifted
 
 
 def test_softmax_works_in_place_under_plain_autograd():

@@ -186,7 +186,8 @@ def ravel_pytree(
         return torch.cat(rows, -1), restore
     except RuntimeError:
         _check_one_device(leaves, skeleton)
-        raise
+    with torch.autocast("cpu", enabled=False):  # It refuses to join the other half-precision type.
+        return torch.cat(rows, -1), restore
 
 
 def unravel(flat: TensorLike, /, like: Tree) -> Tree:
@@ -238,20 +239,21 @@ def _tensor_leaves(
     tree: Tree, name: str, dtype: torch.dtype | None = None
 ) -> tuple[list[Tensor], Skeleton]:
     leaves, skeleton = pytree.flatten(tree)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_sparse]
     if len(tensors) == len(leaves):
         return leaves, skeleton
     device = tensors[0].device if tensors else None
     converted = []
     for at, leaf in enumerate(leaves):
         try:
-            converted.append(leaf if isinstance(leaf, Tensor) else as_tensor(leaf, name, device))
+            tensor = leaf if isinstance(leaf, Tensor) else as_tensor(leaf, name, device)
         except TypeError:
             fix = "use params_of(module)" if isinstance(leaf, nn.Module) else "remove it"
             raise TypeError(
                 f"{pytree.leaf_name(name, skeleton, at)} must be a tensor, an array or a number, "
                 f"got {describe(leaf)}; {fix}"
             ) from None
+        converted.append(tensor.to_dense() if tensor.is_sparse else tensor)
     if (dtype or _promoted([x.dtype for x in converted])) in (torch.float64, torch.complex128):
         for at, leaf in enumerate(leaves):  # Python's numbers must not pass through float32.
             if isinstance(leaf, float | complex):
@@ -312,7 +314,13 @@ def _promoted(dtypes: list[torch.dtype]) -> torch.dtype:
     result = dtypes[0] if dtypes else torch.get_default_dtype()
     if dtypes.count(result) < len(dtypes):
         for dtype in dict.fromkeys(dtypes):
-            result = torch.promote_types(result, dtype)
+            try:
+                result = torch.promote_types(result, dtype)
+            except RuntimeError:
+                raise TypeError(
+                    f"the tree has leaves of {result} and {dtype}, which torch cannot promote; "
+                    "pass dtype= to ravel_pytree"
+                ) from None
     return result
 
 

@@ -45,7 +45,7 @@ def assert_nests(f, plain, *args, wrt=None, batched=None, depth=3):
         for stack in itertools.product(TRANSFORMS, repeat=length):
 
             def run(g, mapper, stack=stack):
-                g = _along_directions(g, wrt)
+                g = _along_directions(g, wrt, summarize=len(stack) > 2)
                 for level, name in enumerate(reversed(stack)):
                     g = _apply(name, g, mapper, batched, in_dim=-(level % 2))
                 return g(origin, *args)
@@ -211,18 +211,26 @@ def _apply(name, g, mapper, batched, in_dim):
     return {"jacrev": jacrev, "jacfwd": jacfwd}[name](g)
 
 
-def _along_directions(g, wrt):
-    """`g` as a function of a small step `t`, bent before and after so that no derivative is 0."""
+def _along_directions(g, wrt, summarize):
+    """`g` as a function of a small step `t`, bent before and after so that no derivative is 0.
+
+    `summarize` mixes the outputs down to a few, as three `jacrev`s cost the cube of their number.
+    """
 
     def moved(t, *args):
         args = list(args)
         for i in wrt:
-            basis = torch.arange(args[i].numel() * DIRECTIONS, dtype=t.dtype, device=t.device)
-            basis = (2.3 * basis + i).sin().view(*args[i].shape, DIRECTIONS)
+            basis = _irregular(args[i].numel(), t, seed=i).view(*args[i].shape, DIRECTIONS)
             args[i] = args[i] + (basis * t).sum(-1).expm1()
-        return _bend(_vector(g(*args))) + 0 * t.sum()
+        y = _bend(_vector(g(*args))) + 0 * t.sum()
+        return (_irregular(len(y), t, seed=0) * y[:, None]).sum(0) if summarize else y
 
     return moved
+
+
+def _irregular(count, like, seed):
+    angles = torch.arange(count * DIRECTIONS, dtype=like.dtype, device=like.device)
+    return (2.3 * angles + seed + 0.5).sin().view(count, DIRECTIONS)
 
 
 def _over_variants(g, mapper, batched, in_dim):

@@ -228,6 +228,20 @@ def test_arrays_and_numbers():
     assert restore([1.0, 2.0, 3.0])["b"] == restore(np.array([1.0, 2.0, 3.0]))["b"] == 3
 
 
+def test_sparse_gradient_is_ravelled_as_dense():
+    assert ravel_pytree([A.to_sparse(), B])[0].tolist() == [*A.flatten(), *B]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_autocast_changes_no_type(dtype):
+    with torch.autocast("cpu"):
+        assert ravel_pytree([A.to(dtype), B.to(dtype)])[0].dtype == dtype
+
+
+def test_fields_of_torch_s_return_types_are_names():
+    assert list(ravel_pytree(A.max(0))[1].slices) == ["values", "indices"]
+
+
 def test_colliding_paths_are_escaped():
     _, restore = ravel_pytree({"a.b": B, "a": {"b": B}, "c": B})
     assert restore.slices == {"'a.b'": slice(0, 2), "'a'.'b'": slice(2, 4), "c": slice(4, 6)}
@@ -274,6 +288,7 @@ def test_params_of():
         (lambda x: ravel_pytree([x, "a"]), TypeError, "leaf '1' of tree must be a tensor"),
         (lambda x: ravel_pytree(nn.PReLU()), TypeError, "params_of"),
         (lambda x: ravel_pytree(x, dtype=torch.int64), TypeError, "cannot hold"),
+        (lambda x: ravel_pytree([x.long(), B.to(torch.uint32)]), TypeError, "cannot promote"),
         (lambda x: ravel_pytree(x, dtype="float"), TypeError, "dtype must be"),
         (lambda x: ravel_pytree([x, B.to("meta")]), ValueError, "one device"),
         (lambda x: params_of({"a": x}), TypeError, "must be an nn.Module"),

@@ -83,13 +83,18 @@ def paths(skeleton: Skeleton) -> list[Path]:
     elif isinstance(skeleton, dict):
         keys, children = list(skeleton), list(skeleton.values())
     elif isinstance(skeleton, tuple | list | deque):
-        keys, children = list(getattr(skeleton, "_fields", range(len(skeleton)))), list(skeleton)
+        keys, children = keys_of(skeleton), list(skeleton)
     else:
         level = optree.tree_flatten_one_level(skeleton, namespace=_NAMESPACE)
         keys, children = list(level.entries), level.children
     return [
         (key, *rest) for key, child in zip(keys, children, strict=True) for rest in paths(child)
     ]
+
+
+def keys_of(sequence: Sequence[Any]) -> list[Any]:
+    """The field names of a named tuple or of one of `torch.return_types`, or else positions."""
+    return list(getattr(sequence, "__match_args__", range(len(sequence))))
 
 
 def dotted(path: Path) -> str:

@@ -7,20 +7,16 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import accumulation_dtype
-from functx._core.private import derivatives_of, forward_grad_enabled
+from functx._core.private import forward_grad_enabled, is_traced
+from functx._core.tracking import may_be_differentiated
 
 # torch cannot index the wide unsigned types.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-def is_differentiated(x: Tensor) -> bool:
-    """Whether anything takes derivatives with respect to `x`."""
-    return any(derivatives_of(x))
-
-
 def spread(table: Tensor, inverse: Tensor) -> Tensor:
     """`table[inverse]`, with a backward pass that keeps its accuracy over many repeats."""
-    if is_differentiated(table):
+    if may_be_differentiated(table):
         return _Spread.apply(table, inverse)
     return take_rows(table, inverse)
 
@@ -45,7 +41,14 @@ def collect(values: Tensor, inverse: Tensor, groups: int) -> Tensor:
         # Not `flatten`, which the vmap behind `is_grads_batched` lacks.
         flat = values.reshape(len(inverse)).to(wide)
         return total.view(groups).scatter_add(0, inverse, flat).view_as(total)
+    if is_traced():  # The compiler mixes the examples of a batched `index_add`.
+        return total.scatter_add(0, per_row(inverse, values).expand_as(values), values.to(wide))
     return total.index_add(0, inverse, values.to(wide))
+
+
+def per_row(x: Tensor, like: Tensor) -> Tensor:
+    """`[N]`, shaped to broadcast against the rows of `like`."""
+    return x.view(len(x), *[1] * (like.ndim - 1))
 
 
 def batch_first(x: Tensor, dim: int | None, size: int) -> Tensor:

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from functx._core.checks import TensorLike, as_int, as_tensor, describe, is_inexact, resolve_dim
 from functx._core.eager import uncompiled
+from functx._core.guards import checked
 from functx._core.private import (
-    in_forward_ad,
-    in_transform,
     is_batched,
     is_traced,
     outside_transforms,
     whole_batch,
 )
+from functx._core.tracking import may_be_differentiated
 from functx._dedup.groups import as_words, take_census
 from functx._dedup.ordering import hashing_pays, ordered_groups, padded_groups
-from functx._dedup.spread import NoDerivative, collect, is_differentiated, take_rows
+from functx._dedup.spread import NoDerivative, collect, per_row, take_rows
 
 _SPLIT_GRADIENT = (
     "unique's values were differentiated with return_inverse=True, but f(values)[inverse] does not "
@@ -73,11 +73,11 @@ def unique(
             `vmap`, or on differentiating the values with `return_inverse` but not `split_grad`.
     """
     x = as_tensor(input, "input")
-    guarded = return_inverse and not split_grad and is_inexact(x.dtype)
+    guarded = return_inverse and not split_grad
     wanted = (return_index, return_inverse, return_counts)
     arguments = (x, dim, size, fill_value, equal_nan, guarded, wanted)
     # The compiler can hold neither a size that depends on data nor a backward pass that raises.
-    if size is None or (guarded and _may_be_tracked(x)):
+    if size is None or (guarded and may_be_differentiated(x)):
         return uncompiled(_unique)(*arguments)
     return _unique(*arguments)
 
@@ -97,7 +97,7 @@ def _unique(
     else:
         dim = resolve_dim(dim, x.ndim)
         rows = x.movedim(dim, 0)
-    tracked = is_inexact(x.dtype) and (_may_be_tracked(x) if is_traced() else is_differentiated(x))
+    tracked = may_be_differentiated(x)
 
     if size is None:
         plain = _values_of(rows)
@@ -118,7 +118,7 @@ def _unique(
         values = _as_mean_of_occurrences(values, rows, inverse, counts)
         values = NoDerivative.apply(values, _SPLIT_GRADIENT) if guarded else values
     if size is not None:
-        values = torch.where(_per_row(index >= 0, values), values, _filler(fill_value, x))
+        values = torch.where(per_row(index >= 0, values), values, _filler(fill_value, x))
 
     extras = [index] * return_index
     extras += [inverse.view(x.shape) if dim is None else inverse] * return_inverse
@@ -136,7 +136,7 @@ def _as_mean_of_occurrences(
         return torch.complex(real, _as_mean_of_occurrences(values.imag, rows.imag, inverse, counts))
     # `inf - inf` is not zero, but the mean of equal infinities is already their value.
     terms = torch.where(rows.isfinite(), rows.detach() - rows, rows)
-    mean = (collect(terms, inverse, len(values)) / _per_row(counts.clamp(min=1), values)).to(rows)
+    mean = (collect(terms, inverse, len(values)) / per_row(counts.clamp(min=1), values)).to(rows)
     return torch.where(values.isfinite(), values - mean, mean)
 
 
@@ -161,14 +161,13 @@ def _values_of(rows: Tensor) -> Tensor:
     return whole_batch(rows)
 
 
-def _may_be_tracked(x: Tensor) -> bool:
-    """`is_differentiated` while tracing, where the wrappers of transforms cannot be looked into."""
-    return in_transform() or in_forward_ad() or (x.requires_grad and torch.is_grad_enabled())
-
-
 def _filler(fill_value: Any, like: Tensor) -> Tensor:
     if isinstance(fill_value, Tensor) and fill_value.ndim == 0:
-        return fill_value.to(like)
+        filler = fill_value.to(like)
+        if is_inexact(like.dtype):
+            return filler
+        message = f"fill_value={{value}} is not a {like.dtype}; pick one that is"
+        return checked(filler, filler != fill_value, fill_value, message)
     fill_value = fill_value.item() if getattr(fill_value, "ndim", None) == 0 else fill_value
     if not isinstance(fill_value, int | float | complex):
         raise TypeError(f"fill_value must be a number, got {describe(fill_value)}")
@@ -185,7 +184,3 @@ def _filler(fill_value: Any, like: Tensor) -> Tensor:
 
 def _limits(dtype: torch.dtype) -> tuple[int, int]:
     return torch.iinfo(dtype).min, torch.iinfo(dtype).max
-
-
-def _per_row(x: Tensor, like: Tensor) -> Tensor:
-    return x.view(len(x), *[1] * (like.ndim - 1))

@@ -77,13 +77,14 @@ class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.noted = WeakIdKeyDictionary()  # tensor -> (recipe, the tensor's state when made)
+        self.gave_up = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self.gave_up:
             return result
         rule = RULES.get(func)
         if rule is not None:
@@ -95,8 +96,9 @@ class _Recorder(TorchFunctionMode):
                     self.noted[result] = recipe, state_of(result)
         elif func in _HOOKS and args[0] in self.noted:
             self.noted[args[0]][0].hooked = True
-        elif func in _UNTRACKED_WRITES:
+        elif func in _UNTRACKED_WRITES:  # From now on, any tensor may change unseen.
             self.noted.clear()
+            self.gave_up = True
         return result
 
     def recipe_of(self, x: object) -> Recipe | None:

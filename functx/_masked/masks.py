@@ -120,7 +120,7 @@ def _children(node: Skeleton, mask: Mask, name: str, of: str) -> dict[Any, Skele
     elif isinstance(node, dict):
         children = node
     elif isinstance(node, tuple | list):
-        children = dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
+        children = dict(zip(pytree.keys_of(node), node, strict=True))
     else:
         raise TypeError(
             f"{name} is a dict with keys {list(mask)}, but {of} has no keys; pass the mask itself"

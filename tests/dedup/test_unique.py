@@ -221,7 +221,10 @@ def test_nests_without_size():
 
 def test_generated_code():
     nesting.assert_generates_code(
-        lambda x: unique(x, size=4, fill_value=7), lambda x: plain(x, None, 4)[0], X, fullgraph=True
+        lambda x: unique(x, dim=1, size=4, fill_value=7),
+        lambda x: plain(x, 1, 4)[0],
+        torch.stack([X, X * X / 4]),
+        fullgraph=True,
     )
 
 
@@ -258,6 +261,7 @@ def test_values_and_inverse_together_point_to_dedup():
         ({"size": -1}, ValueError, "size must be at least 0"),
         ({"size": 3, "dim": 1}, IndexError, "dim=1 is out of range"),
         ({"size": 3, "fill_value": 0.5}, ValueError, "fill_value=0.5 is not a torch.int64"),
+        ({"size": 3, "fill_value": torch.tensor(0.5)}, ValueError, "fill_value=0.5 is not a"),
         ({"size": 3, "fill_value": NAN}, ValueError, "fill_value=nan"),
         ({"size": 3, "fill_value": "a"}, TypeError, "fill_value must be a number"),
     ],

@@ -246,3 +246,18 @@ def test_a_language_model(pruned):
     got = vmap(ours)(xs, tokens)
     assert_close(got, loop(plain, (0, 0))(xs, tokens))
     assert pruned()
+
+
+def test_write_through_data_that_was_taken_before_the_head():
+    layer = torch.nn.Linear(3, 64).double()
+
+    def f(v):
+        shift = v.sum().expand(64).clone()
+        alias = shift.data
+        y = layer(v) + shift
+        alias.mul_(3)
+        return y.tanh()
+
+    x = torch.randn(3).double()
+    wanted = torch.func.jacrev(f)(x)[[3, 7]]
+    torch.testing.assert_close(masked_jacrev(f, [3, 7])(x), wanted)

@@ -247,3 +247,9 @@ def test_inputs_that_have_no_derivative(masked):
         masked(lambda p: p["x"])({"x": randn(2), "n": torch.arange(2)})
     with pytest.raises(TypeError, match="argument 0 must be a tensor, got float"):
         masked(torch.sin)(1.0)
+
+
+def test_dict_mask_names_a_field_of_a_torch_result():
+    x = torch.tensor([[1.0, 2.0], [4.0, 3.0]])
+    J = masked_jacrev(lambda v: v.max(1), {"values": [1]})(x)
+    assert J["values"].tolist() == [[[0, 0], [1, 0]]]

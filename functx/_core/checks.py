@@ -10,6 +10,8 @@ from torch import Tensor
 # A tensor, a NumPy array, a number or a nested list. NumPy is optional, so it cannot be named.
 TensorLike: TypeAlias = Any
 
+_DOUBLES = (torch.float64, torch.complex128)
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -21,12 +23,22 @@ def describe(value: object) -> str:
     return f"{type(value).__name__} {text if len(text) <= 60 else text[:57] + '...'}"
 
 
-def as_tensor(value: TensorLike, name: str, device: torch.device | None = None) -> Tensor:
-    """A tensor of `value`, on `device` if one is given. A tensor keeps its derivatives."""
+def as_tensor(
+    value: TensorLike,
+    name: str,
+    device: torch.device | None = None,
+    meets: torch.dtype | None = None,
+) -> Tensor:
+    """A tensor of `value`, on `device` if one is given. A tensor keeps its derivatives.
+
+    Python floats keep all their digits if the type that they will meet, `meets`, can hold them.
+    """
     if isinstance(value, Tensor):
         return value if device is None else value.to(device)
     if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
-        items = [as_tensor(item, name, device) for item in value]
+        if any(isinstance(item, Tensor) and item.dtype in _DOUBLES for item in value):
+            meets = torch.float64
+        items = [as_tensor(item, name, device, meets) for item in value]
         if any(item.shape != items[0].shape for item in items):
             shapes = [tuple(item.shape) for item in items]
             raise ValueError(f"{name} holds tensors of shapes {shapes}; give them one shape")
@@ -36,7 +48,11 @@ def as_tensor(value: TensorLike, name: str, device: torch.device | None = None) 
         array = value.__array__()
         value = array.astype(array.dtype.newbyteorder("="), order="C")
     try:
-        return torch.as_tensor(value, device=device)
+        tensor = torch.as_tensor(value, device=device)
+        if meets in _DOUBLES and is_inexact(tensor.dtype) and not hasattr(value, "dtype"):
+            wide = torch.promote_types(tensor.dtype, torch.float64)
+            return torch.as_tensor(value, dtype=wide, device=device)
+        return tensor
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"{name} must be a tensor, a NumPy array or a rectangular list of numbers, "

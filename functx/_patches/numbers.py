@@ -15,15 +15,7 @@ def as_real(value: TensorLike, name: str, like: Tensor) -> Tensor:
     """`value` as a factor for `like`."""
     if isinstance(value, int | float):  # A product lets the compiler keep the number symbolic.
         return torch.ones((), dtype=factor_dtype(like), device=like.device) * value
-    tensor = as_tensor(value, name, like.device)
+    tensor = as_tensor(value, name, like.device, like.dtype)
     if tensor.is_complex():
         raise TypeError(f"{name} must be real, got {describe(tensor)}; pass its .real or .abs()")
-    if _is_python_numbers(value):  # which `as_tensor` has rounded to float32
-        return torch.tensor(value, dtype=factor_dtype(like), device=like.device)
     return tensor.to(factor_dtype(like))
-
-
-def _is_python_numbers(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return all(_is_python_numbers(item) for item in value)
-    return isinstance(value, int | float)

@@ -29,9 +29,11 @@ class Batch(NamedTuple):
         return Batch([leaf[rows] for leaf in self.leaves], self.skeleton)
 
 
-def as_batch(args: tuple[Any, ...], name: str = "batch") -> Batch:
-    """`args` as tensors that agree in the length of dim 0."""
-    args = tuple([as_tensor(arg, name) if _is_list_of_numbers(arg) else arg for arg in args])
+def as_batch(args: tuple[Any, ...], dtype: torch.dtype | None = None, name: str = "batch") -> Batch:
+    """`args` as tensors that agree in the length of dim 0, for parameters of type `dtype`."""
+    args = tuple(
+        [as_tensor(arg, name, meets=dtype) if _is_list_of_numbers(arg) else arg for arg in args]
+    )
     leaves, skeleton = pytree.flatten(args)
     if not leaves:
         raise TypeError(f"{name} holds no tensor; pass the samples after params, along dim 0")

@@ -21,7 +21,7 @@ from functx._per_sample.blocks import (
     write_entries,
 )
 from functx._per_sample.inputs import as_batch, as_params, check_fits
-from functx._per_sample.job import Job, Outputs
+from functx._per_sample.job import Job, Outputs, widest
 from functx._per_sample.passes import Passes
 
 
@@ -73,7 +73,8 @@ def per_sample_jacrev(
     job = Job("per_sample_jacrev", f, mask, chunk_size, randomness, has_aux, flat).checked()
 
     def jacobians(params: Tree, /, *batch: Any) -> Any:
-        tree, samples = as_params(params, f), as_batch(batch)
+        tree = as_params(params, f)
+        samples = as_batch(batch, widest(tree.leaves))
         width = sum([leaf.numel() for leaf in tree.leaves])
         auxes = []
 

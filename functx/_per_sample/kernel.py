@@ -12,7 +12,7 @@ from functx._core.pytree import Flat, Tree
 from functx._masked.masks import Mask
 from functx._per_sample import distributed
 from functx._per_sample.inputs import Batch, as_batch, as_params
-from functx._per_sample.job import Job
+from functx._per_sample.job import Job, widest
 from functx._per_sample.panels import Assembly
 
 
@@ -87,7 +87,8 @@ def ntk(
 
 
 def _arguments(job: Job, params: Tree, batch: Any, against: Any) -> tuple[Flat, Batch, Batch]:
-    tree, rows = as_params(params, job.f), as_batch(batch)
+    tree = as_params(params, job.f)
+    rows = as_batch(batch, widest(tree.leaves))
     if against is None:
         return tree, rows, rows
     if not isinstance(against, tuple) or len(against) != len(batch):
@@ -97,4 +98,4 @@ def _arguments(job: Job, params: Tree, batch: Any, against: Any) -> tuple[Flat, 
             f"against must be a tuple of {len(batch)}, one entry for each argument of the batch, "
             f"got {got}; for one tensor write against=(x,)"
         )
-    return tree, rows, as_batch(against, "against")
+    return tree, rows, as_batch(against, widest(tree.leaves), "against")

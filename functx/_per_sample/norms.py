@@ -55,7 +55,8 @@ def per_sample_norms(
     job = Job("per_sample_norms", f, mask, chunk_size, randomness).checked()
 
     def norms(params: Tree, /, *batch: Any) -> Tensor:
-        tree, samples = as_params(params, f), as_batch(batch)
+        tree = as_params(params, f)
+        samples = as_batch(batch, widest(tree.leaves))
         device, passes = tree.leaves[0].device, Passes(job, tree, samples)
 
         def run(rows: slice) -> Tensor:

@@ -70,7 +70,7 @@ def bincount(
         dtype = sum_dtype(torch.int64, dtype)
         terms = ones_for(ids)
     else:
-        weights = as_tensor(weights, "weights", ids.device)
+        weights = as_tensor(weights, "weights", ids.device, dtype)
         dtype = sum_dtype(weights.dtype, dtype)
         ids, terms = _broadcast(ids, weights.to(dtype).to(accumulation_dtype(dtype)), weights)
     if length is not None and ignore_index is None and _kernel_checks_ids(terms, length):

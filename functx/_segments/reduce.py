@@ -79,7 +79,7 @@ def segment_reduce(
         raise TypeError(f"correction must be a number such as 0 or 1, got {describe(correction)}")
     if not -math.inf < correction < math.inf:
         raise ValueError(f"correction must be finite, got {correction}")
-    data, ids, dim = _aligned_arguments(data, ids, dim)
+    data, ids, dim = _aligned_arguments(data, ids, dim, dtype)
     dtype = _working_dtype(data.dtype, reduce, dtype)
     x = data.to(dtype).to(accumulation_dtype(dtype))
     segments, ignored = partition(x, ids, dim, num_segments, ignore_index, _NAMES)
@@ -142,9 +142,11 @@ def _reduced(x: Tensor, segments: Segments, reduce: str, correction: float) -> T
     return moments.mean(x, segments) if reduce == "mean" else segments.sum(x)
 
 
-def _aligned_arguments(data: TensorLike, ids: TensorLike, dim: int) -> tuple[Tensor, Tensor, int]:
+def _aligned_arguments(
+    data: TensorLike, ids: TensorLike, dim: int, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor, int]:
     device = ids.device if isinstance(ids, Tensor) and not isinstance(data, Tensor) else None
-    data = as_tensor(data, "data", device)
+    data = as_tensor(data, "data", device, dtype)
     ids = as_indices(ids, "ids", data.device)
     if data.ndim == 0:  # One entry, as for torch's reductions.
         data, ids = data.unsqueeze(0), ids if ids.ndim else ids.unsqueeze(0)

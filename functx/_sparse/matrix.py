@@ -102,7 +102,7 @@ class SparseMatrix:
     def _operand(self, other: TensorLike, on_left: bool) -> Tensor:
         if isinstance(other, SparseMatrix):
             raise TypeError("@ takes one dense operand; convert with .to_dense() or .to_scipy()")
-        other = as_tensor(other, "the operand of @", self.values.device)
+        other = as_tensor(other, "the operand of @", self.values.device, self.values.dtype)
         size = self.shape[-2 if on_left else -1]
         if other.ndim == 0 or other.shape[-1 if on_left or other.ndim == 1 else -2] != size:
             matrices = f"[..., k, {size}]" if on_left else f"[..., {size}, k]"

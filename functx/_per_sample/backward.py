@@ -31,7 +31,9 @@ class Pass(NamedTuple):
     aux: list[Tensor]
 
 
-def differentiate(job: Job, params: Flat, batch: Batch, admit: Admit) -> Pass:
+def differentiate(
+    job: Job, params: Flat, batch: Batch, admit: Admit, expected: tuple[bool, ...]
+) -> Pass:
     """The Jacobians of samples that take the same branches. `admit` sees the outputs first."""
     passes = []  # Only tensors can leave vmap. The rest is the same for all samples.
 
@@ -40,7 +42,7 @@ def differentiate(job: Job, params: Flat, batch: Batch, admit: Admit) -> Pass:
         if is_traced():  # A trace has no graph to read, and no values to check the factors by.
             passes.append(_by_entries(job, params, sample, admit))
         else:
-            passes.append(_by_factors(job, params, sample, admit, batch.size))
+            passes.append(_by_factors(job, params, sample, admit, batch.size, expected))
         return [tensors_of([block]) for block in passes[0].blocks], passes[0].aux
 
     with _outside_inference_mode(), explaining_training_mode(job.name != "ntk"):
@@ -67,9 +69,11 @@ def _by_entries(job: Job, params: Flat, sample: Any, admit: Admit) -> Pass:
     return Pass([_matrix(_rows(x, seen[0])) for x in vmap(pull)(_basis(y))], seen[0], aux)
 
 
-def _by_factors(job: Job, params: Flat, sample: Any, admit: Admit, samples: int) -> Pass:
+def _by_factors(
+    job: Job, params: Flat, sample: Any, admit: Admit, samples: int, expected: tuple[bool, ...]
+) -> Pass:
     """The same, with the backward pass stopped at the results of the layers worth factoring."""
-    mode, seen = Watching(may_diverge=job.randomness != "same"), []
+    mode, seen = Watching(job.randomness != "same", expected), []
 
     def forward(*tracked: Tensor) -> tuple[Tensor, list[Tensor]]:
         sources = [get_gradient_edge(leaf) for leaf in tracked]

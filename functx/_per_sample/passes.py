@@ -26,17 +26,18 @@ class Passes:
         with self._same_draws(rows):
             return self._run(self.batch.part(rows))
 
-    def _run(self, batch: Batch) -> Pass:
+    def _run(self, batch: Batch, taken: tuple[bool, ...] = ()) -> Pass:
         if batch.size == 0:  # Many operations fail under an empty vmap, and the shapes are needed.
             zeros = [x.new_zeros(1, *x.shape[1:]) for x in batch.leaves]
             return _picked(self._run(Batch(zeros, batch.skeleton)), slice(0))
+        expected = taken if self.job.randomness == "different" else ()
         try:
-            return differentiate(self.job, self.params, batch, self._check)
+            return differentiate(self.job, self.params, batch, self._check, expected)
         except Diverged as diverged:
             if diverged.level <= len(running_transforms()):  # an enclosing call's samples
                 raise
-            groups = diverged.groups
-        parts = [self._run(batch.part(group)) for group in groups]
+            groups, taken = diverged.groups, diverged.taken
+        parts = [self._run(batch.part(group), (*taken, at == 0)) for at, group in enumerate(groups)]
         sizes = [len(group) for group in groups]
         blocks = [stacked(own, sizes) for own in zip(*[p.blocks for p in parts], strict=True)]
         aux = [torch.cat(own) for own in zip(*[p.aux for p in parts], strict=True)]

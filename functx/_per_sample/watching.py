@@ -13,16 +13,18 @@ _WAYS_TO_HOOK = {Tensor.register_hook, Tensor.grad_fn.__get__}  # type: ignore[u
 class Diverged(BaseException):  # so that no `except Exception` in `f` swallows it
     """The samples of the `vmap` at `level` disagree on a condition, and must be run apart."""
 
-    def __init__(self, level: int, groups: list[Tensor]) -> None:
+    def __init__(self, level: int, groups: list[Tensor], taken: tuple[bool, ...]) -> None:
         super().__init__()
-        self.level, self.groups = level, groups
+        self.level, self.groups = level, groups  # where the condition is true, and where false
+        self.taken = taken  # the verdicts before this one
 
 
 class Watching(PortableKernels):
-    """Make one directly inside the `vmap` over the samples."""
+    """Make one directly inside the `vmap` over the samples. They must repeat `expected`."""
 
-    def __init__(self, may_diverge: bool) -> None:
+    def __init__(self, may_diverge: bool, expected: tuple[bool, ...]) -> None:
         super().__init__()
+        self.expected, self.taken = expected, expected[:0]
         self.level, self.may_diverge = running_transforms()[-1].level, may_diverge
         # A hook can change a gradient between a layer's result and its weight.
         self.saw_hook = False
@@ -44,8 +46,18 @@ class Watching(PortableKernels):
         values = whole_batch(condition)
         with outside_transforms():
             flags = values.flatten() != 0
+            at = len(self.taken)
+            if at < len(self.expected) and (flags != self.expected[at]).any():
+                # Drawing until the samples agree would make the likelier side likelier still.
+                raise ValueError(
+                    "f branches on a random number, which changes when the samples that disagree "
+                    "are run apart; use torch.where, pass chunk_size=1, or draw it outside f and "
+                    "pass it with the batch"
+                )
             if flags.all() or not flags.any():
-                return bool(flags.all())
+                self.taken += (bool(flags.all()),)
+                return self.taken[-1]
             if self.may_diverge and levels == [self.level]:
-                raise Diverged(self.level, [flags.nonzero()[:, 0], (~flags).nonzero()[:, 0]])
+                groups = [flags.nonzero()[:, 0], (~flags).nonzero()[:, 0]]
+                raise Diverged(self.level, groups, self.taken)
         return None

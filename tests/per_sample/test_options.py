@@ -329,3 +329,21 @@ def test_progress_and_name(params, transform, capsys):
     function(params, randn(5, 8))
     assert "3/3" in capsys.readouterr().err
     assert function.__name__ == "net"
+
+
+def test_a_branch_on_a_draw_is_not_drawn_again_until_the_samples_agree():
+    def layer_drop(w, x):
+        return w * (1 if torch.rand(()) < 0.1 else 0)
+
+    torch.manual_seed(0)
+    w, x = randn(1), randn(100, 8)
+    with pytest.raises(ValueError, match="branches on a random number"):
+        per_sample_norms(layer_drop, randomness="different")(w, x)
+    assert 4 < per_sample_norms(layer_drop, randomness="different", chunk_size=1)(w, x).sum() < 20
+
+    def on_sample(w, x):
+        return branching(w, x) * (2 if x[1] > 0 else 1) + torch.rand(())
+
+    w = randn(8, 8)
+    plain = torch.stack([jacrev(on_sample)(w, row) for row in x[:12]])
+    assert_close(per_sample_jacrev(on_sample, randomness="different")(w, x[:12]), plain)

@@ -344,3 +344,17 @@ def test_nothing_is_left_behind():
 def test_meta_tensors_are_refused():
     with pytest.raises(ValueError, match="meta device; pass one as pattern"):
         pattern_of(torch.sin, ZEROS.to("meta"))
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda x: torch.linspace(x[0], x[1], 4),
+        lambda x: torch.linspace(0, x[1], 4) + torch.logspace(x[0], x[1], 4) - 1,
+        lambda x: float(x[0] > 0),
+        lambda x: int(x[0] > 0),
+        lambda x: (x[0] > 0).item(),
+    ],
+)
+def test_a_factor_that_is_zero_only_at_this_point_hides_nothing(factor):
+    assert pattern_of(lambda x: x * factor(x.detach())).equal(EYE)

@@ -18,6 +18,7 @@ from functx._sparse.detection.tracer import Tracer
 from functx._sparse.setting import plain_tensors
 
 _SHARE_MEMORY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
+_READ_NUMBER = (Tensor.item, Tensor.__float__, Tensor.__int__)
 _READ_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
@@ -41,7 +42,8 @@ class Borders(TorchFunctionMode):
             with plain_tensors():
                 for x in tensors_in(lists):
                     self._tracer.leak(debug_unwrap(x))
-        if func is Tensor.tolist or func in _SHARE_MEMORY:
+        as_number = func in _READ_NUMBER and args[0].dtype == torch.bool  # unlike an `if`
+        if as_number or func is Tensor.tolist or func in _SHARE_MEMORY:
             with plain_tensors():
                 self._tracer.leak(debug_unwrap(args[0]))
             if func in _SHARE_MEMORY and (self._tracer.leaked or args[0].is_floating_point()):

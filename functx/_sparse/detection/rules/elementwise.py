@@ -55,8 +55,13 @@ def overwrite(step: Step, _: Tensor, source: Any, *__: Any) -> Tensor:
     return step.labels(source)
 
 
+@rule("linspace")
+def between(step: Step, start: Any, end: Any, *_: Any) -> Tensor:
+    return pointwise(step, start, end)
+
+
 @rule("zero zeros_like ones_like full_like new_zeros new_ones new_full")
-@rule("_new_zeros_with_same_feature_meta scalar_tensor full arange linspace")
+@rule("_new_zeros_with_same_feature_meta scalar_tensor full arange")
 @rule("functx::check")  # It returns true or raises.
 def constant(*_: Any) -> Tensor:
     return torch.tensor(FIXED)

@@ -64,6 +64,16 @@ def disagreement(
     return (gap.nan_to_num(0, 0), noise) if is_traced() or _anywhere(gap > noise) else None
 
 
+def spoiled(values: Tensor, sums: Tensor, lines: Tensor) -> bool:
+    """Whether a value is not finite although the weighted sum of its line is.
+
+    A backward pass that masks a `0 / 0`, as that of `std` does, has a NaN for its derivative.
+    """
+    if is_traced() or not _anywhere(~values.detach().sum().isfinite()):
+        return False
+    return _anywhere(~values.isfinite() & sums.isfinite().gather(0, lines.to(values.device)))
+
+
 def require(values: Tensor, bad: Tensor, message: str) -> Tensor:
     """Return `values`, or raise with the first position at which `bad` is true."""
     return checked(values, bad, torch.arange(bad.shape[0], device=bad.device), message)

@@ -11,7 +11,7 @@ from functx._core.chunking import chunks
 from functx._core.eager import uncompiled
 from functx._core.prelu import batchable_prelu
 from functx._core.private import in_transform, is_traced
-from functx._sparse.checking import Product, check_complete, disagreement, require
+from functx._sparse.checking import Product, check_complete, disagreement, require, spoiled
 from functx._sparse.pattern import Sparsity
 from functx._sparse.plan import Plan, uneven
 from functx._sparse.problem import Problem
@@ -62,9 +62,9 @@ def evaluate(
     else:
         # A backward pass that cannot be differentiated may also give zeros without a word.
         lost = disagreement(values, pulled, weights, plan.places, plan.lines, eps**0.5)
-        if lost is None:
+        if lost is None and not spoiled(values, pulled, plan.lines):
             return values, aux
-        if is_traced():
+        if lost is not None and is_traced():
             message = (
                 "column {value} was lost, as a backward pass in f cannot be differentiated or the "
                 "pattern misses entries; call sparse_jacobian outside torch.compile"

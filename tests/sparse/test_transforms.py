@@ -300,3 +300,12 @@ def test_f_keeps_its_name_and_its_input(transform):
     transform(lambda x: x.mul_(2).square().sum())(x)
     assert_close(x, torch.ones(3))
     assert not x.requires_grad
+
+
+def test_a_backward_pass_that_masks_a_nan_gives_the_values_of_jacrev():
+    def f(x):
+        return torch.cat([x.view(3, 2).std(1), x * x[0]])
+
+    x = torch.tensor([1.0, 0, 0, 0, 2, 3])
+    assert jacobian_sparsity(f)(x)._plans["jacobian"].kind == "columns"
+    assert_close(sparse_jacobian(f)(x).to_dense(), jacrev(f)(x))

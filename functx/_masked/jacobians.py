@@ -10,7 +10,7 @@ from torch import Tensor
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
 from functx._core.eager import uncompiled
-from functx._core.prelu import batchable_prelu
+from functx._core.kernels.prelu import batchable_prelu
 from functx._core.private import jvp_of_first, vjp_of_first
 from functx._core.pytree import Tree
 from functx._masked.arguments import Inputs, Request, check_differentiable, split_aux

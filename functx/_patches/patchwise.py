@@ -16,6 +16,7 @@ from functx._core.checks import (
     named_after,
 )
 from functx._core.chunking import check_chunk_size, chunked
+from functx._core.kernels.portable import PortableKernels
 from functx._patches.geometry import Ints, axes_of, check_mode, entries, per_dim, resolve_dims
 from functx._patches.tiling import Canvas, Tiles, boxes_of
 from functx._patches.windows import check_window
@@ -117,9 +118,17 @@ def _on_tiles(f: Callable[[Tensor], Any], tiles: Tensor, direct: bool) -> pytree
         return tuple(leaves)
 
     if direct:
-        leaves = [y.unsqueeze(0) for y in on_tile(tiles[0])]
-    else:
-        leaves = list(torch.vmap(on_tile, randomness="different")(tiles))
+        return pytree.Flat([y.unsqueeze(0) for y in on_tile(tiles[0])], skeletons[0])
+    try:
+        with PortableKernels():
+            leaves = list(torch.vmap(on_tile, randomness="different")(tiles))
+    except RuntimeError as error:
+        if "vmap" not in str(error) and "running_mean" not in str(error):
+            raise
+        raise ValueError(
+            "f cannot run on several tiles under vmap, as when it branches on a tile or runs "
+            "BatchNorm in training mode; pass chunk_size=1 to call it on one tile at a time"
+        ) from error
     return pytree.Flat(leaves, skeletons[0])
 
 

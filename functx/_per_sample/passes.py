@@ -48,8 +48,8 @@ class Passes:
             self.first = outputs
         elif outputs != self.first:
             raise ValueError(
-                f"f and mask must give equally many outputs, of one structure and type, for every "
-                "sample, got the shapes "
+                "f and mask must give equally many outputs, of one type and in one structure and "
+                "key order, for every sample, got the shapes "
                 f"{self.first.shapes} and {outputs.shapes}; pass indices padded to one length, or "
                 "group the samples by count"
             )

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from functx._core.kernels.portable import PortableKernels
 from functx._core.private import layers, outside_transforms, running_transforms, whole_batch
-from functx._per_sample.transformable import PortableKernels
 
 _WAYS_TO_HOOK = {Tensor.register_hook, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
 

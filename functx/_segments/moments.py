@@ -31,9 +31,13 @@ def variance(x: Tensor, segments: Segments, correction: float) -> Tensor:
 
 def deviation(x: Tensor, segments: Segments, correction: float) -> Tensor:
     """The root of `variance`, with a derivative of 0 where that is 0."""
-    squared = variance(x, segments, correction)
+    # Dividing by a power of two is exact, and keeps the squares from overflowing or vanishing.
+    largest = segments.reduce_values(x.abs(), "amax", 0)
+    tiny = torch.finfo(largest.dtype).tiny
+    unit = largest.log2().nan_to_num(0, 0, 0).floor().exp2().clamp(tiny, 1 / tiny)
+    squared = variance(x / segments.spread(unit), segments, correction)
     flat = squared == 0
-    return torch.where(flat, 0, torch.where(flat, 1, squared).sqrt())
+    return unit * torch.where(flat, 0, torch.where(flat, 1, squared).sqrt())
 
 
 def too_short(counts: Tensor, correction: float) -> Tensor:

@@ -9,7 +9,7 @@ from torch.func import vjp, vmap
 
 from functx._core.chunking import chunks
 from functx._core.eager import uncompiled
-from functx._core.prelu import batchable_prelu
+from functx._core.kernels.prelu import batchable_prelu
 from functx._core.private import in_transform, is_traced
 from functx._sparse.checking import Product, check_complete, disagreement, require, spoiled
 from functx._sparse.pattern import Sparsity

@@ -4,7 +4,7 @@ from torch import nn
 from torch.func import vmap
 from torch.testing import assert_close
 
-from functx import masked_jacrev, sparse_jacobian
+from functx import masked_jacrev, sparse_jacobian, transformable
 
 
 @pytest.mark.parametrize("slopes", [1, 4])
@@ -16,3 +16,9 @@ def test_jacobians_through_prelu_under_vmap(shape, slopes):
     wanted = torch.stack([torch.autograd.functional.jacobian(net, sample) for sample in x])
     assert_close(vmap(masked_jacrev(net))(x), wanted)
     assert_close(vmap(sparse_jacobian(net))(x).to_dense(), wanted.flatten(3).flatten(1, 2))
+
+
+def test_prelu_follows_autocast():
+    layer, x = nn.PReLU(), torch.randn(2, 3)
+    with torch.autocast("cpu"):
+        assert_close(transformable(layer)(x), layer(x))

@@ -157,3 +157,19 @@ def test_results_must_agree_between_tiles():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         patchwise(torch.sin, **{"dim": 0, "size": 3, **options})
+
+
+def test_stock_sequence_layers_run_on_tiles():
+    lstm = torch.nn.LSTM(4, 4)
+    attention = torch.nn.TransformerEncoderLayer(4, 2, 8).eval()
+    x = torch.randn(9, 4)
+    for f in (lambda tile: lstm(tile)[0], attention):
+        with torch.no_grad():
+            wanted = patchwise(f, 0, 5, 2, chunk_size=1)(x)
+            torch.testing.assert_close(patchwise(f, 0, 5, 2)(x), wanted)
+
+
+@pytest.mark.parametrize("f", [lambda t: t if t.sum() > 0 else -t, torch.nn.BatchNorm1d(4)])
+def test_f_that_vmap_refuses_is_pointed_to_single_tiles(f):
+    with pytest.raises(ValueError, match="chunk_size=1"):
+        patchwise(f, 0, 5, 2)(torch.randn(9, 4))

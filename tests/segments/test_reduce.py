@@ -349,3 +349,12 @@ def test_bad_options(options, error, message):
 def test_softmax_of_integers_is_refused():
     with pytest.raises(TypeError, match="floating point"):
         segment_softmax([1, 2], [0, 0])
+
+
+@pytest.mark.parametrize("size", [1e20, 1e-25, 1e38])
+def test_std_of_values_whose_squares_are_out_of_range(size):
+    x = torch.tensor([size, -size, 1.0, 3.0], requires_grad=True)
+    y = segment_reduce(x, [0, 0, 1, 1], "std")
+    torch.testing.assert_close(y, torch.tensor([size, 1.0]) * 2**0.5, rtol=1e-6, atol=0)
+    slopes = torch.tensor([1.0, -1.0, -1.0, 1.0]) / 2**0.5
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], slopes)

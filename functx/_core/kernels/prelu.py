@@ -21,6 +21,9 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
         raise ValueError(
             f"PReLU has {weight.numel()} slopes for {channels} channels; use 1 or {channels}"
         )
+    kind = input.device.type
+    if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and input.dtype != torch.float64:
+        input, weight = (x.to(torch.get_autocast_dtype(kind)) for x in (input, weight))
     slopes = weight.reshape([-1, *[1] * (input.ndim - 2)] if input.ndim else [])
     positive = input > 0  # The inner `where` keeps an inf out of the slopes' gradient.
     return torch.where(positive, input, slopes * torch.where(positive, 0, input))

@@ -21,8 +21,12 @@ os.environ["MPLBACKEND"] = "Agg"
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded_and_left_clean():
     torch.manual_seed(0)
+    yield
+    left_on = torch.is_grad_enabled()
+    torch.set_grad_enabled(True)
+    assert left_on, "the test left grad mode off"
 
 
 @pytest.fixture(autouse=True)

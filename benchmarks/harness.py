@@ -111,7 +111,9 @@ def peak_bytes(side: Side) -> int:
     """The peak of torch's allocations during one call, plus the peak of Python's and NumPy's."""
     gc.collect()
     activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+    with torch.profiler.profile(
+        activities=activities, profile_memory=True, acc_events=True
+    ) as profile:
         tracemalloc.start()
         side()
         outside_torch = tracemalloc.get_traced_memory()[1]

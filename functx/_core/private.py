@@ -143,6 +143,11 @@ def is_traced() -> bool:
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
 
 
+def is_exporting() -> bool:
+    """Whether `torch.export` is tracing. In torch 2.11 the public call says so of any compile."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_legacy_batched(x: Tensor) -> bool:
     """Whether `x` is batched by `is_grads_batched` or `vectorize`, which use an older `vmap`.
 

@@ -8,6 +8,7 @@ from functx._core.private import (
     derivatives_of,
     in_forward_ad,
     in_transform,
+    is_exporting,
     is_legacy_batched,
     is_traced,
 )
@@ -22,6 +23,6 @@ def may_be_differentiated(x: Tensor) -> bool:
     """False only if no derivative can pass through `x`, now or in a later run of a trace."""
     if not is_inexact(x.dtype):
         return False
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_compiling() and not is_exporting():
         return x.requires_grad or in_transform() or in_forward_ad()  # A change recompiles.
     return is_traced() or torch.jit.is_tracing() or is_legacy_batched(x) or any(derivatives_of(x))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from functx._core.modes import full_precision
 from functx._core.private import outside_transforms, whole_batch
 
 _FEW_COLUMNS = 3  # Transposing the backward pass costs about this many passes.
@@ -18,7 +19,7 @@ _FEW_COLUMNS = 3  # Transposing the backward pass costs about this many passes.
 
 def find_slopes(table: Tensor, sources: Sequence[Tensor], create_graph: bool) -> list[Tensor]:
     """The slopes of `table`, in a number of passes that does not grow with `m` if `f` allows it."""
-    with torch.autocast("cuda" if table.is_cuda else "cpu", enabled=False):  # as in a backward pass
+    with full_precision(table.device):  # as in a backward pass
         if table.shape[1] > _FEW_COLUMNS and (slopes := _at_once(table, sources, create_graph)):
             return slopes
         return _column_by_column(table, sources, create_graph)

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from functx._core.checks import as_int, check_callable, describe, named_after
 from functx._core.eager import uncompiled
-from functx._core.private import derivatives_of, in_forward_ad, is_traced, running_transforms
+from functx._core.private import (
+    derivatives_of,
+    in_forward_ad,
+    is_exporting,
+    is_traced,
+    running_transforms,
+)
 from functx._core.pytree import Tree
 from functx._dedup.call import Argnums, Call, OutputMismatch, check_argnums
 from functx._dedup.distinct import distinct_slices
@@ -120,7 +126,7 @@ def _checked_options(
 
 
 def _call(*arguments: Any) -> Tree:
-    return _run(*arguments) if torch.compiler.is_exporting() else uncompiled(_run)(*arguments)
+    return _run(*arguments) if is_exporting() else uncompiled(_run)(*arguments)
 
 
 def _run(

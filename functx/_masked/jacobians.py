@@ -11,6 +11,7 @@ from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
 from functx._core.eager import uncompiled
 from functx._core.kernels.prelu import batchable_prelu
+from functx._core.modes import outside_inference_mode
 from functx._core.private import jvp_of_first, vjp_of_first
 from functx._core.pytree import Tree
 from functx._masked.arguments import Inputs, Request, check_differentiable, split_aux
@@ -186,7 +187,8 @@ def _transform(
             tensors, builders["aux"] = split_aux(aux)
             return outputs, tensors
 
-        blocks, aux = mode(restricted, inputs, args, chunking)
+        with outside_inference_mode():
+            blocks, aux = mode(restricted, inputs, args, chunking)
         result = builders["outputs"]([inputs.tree(row) for row in blocks])
         return (result, builders["aux"](aux)) if has_aux else result
 

@@ -43,9 +43,7 @@ def positions_of(x: Tensor, entries: tuple[Entry, ...], name: str, of: str) -> T
         if entry is None:
             terms.append(torch.zeros(1, dtype=torch.int64, device=x.device))
         elif isinstance(entry, slice):
-            start, stop, step = entry.indices(x.shape[dim])
-            count = max(0, -((start - stop) // step))
-            terms.append((torch.arange(count, device=x.device) * step + start) * stride)
+            terms.append(_sliced(entry, x.shape[dim], x.device) * stride)
         elif _is_boolean(entry):
             chosen = _true_positions(entry, tuple(x.shape[dim:end]), name, of)
             arrays.append((len(terms), chosen.to(x.device) * stride))
@@ -102,6 +100,15 @@ def parse(entry: Entry, name: str) -> Tensor | slice | list[bool] | None:
             "convert it with .bool() if it flags entries, or with .long() if it lists them"
         )
     return values.long() if untyped else as_indices(values, name)
+
+
+def _sliced(entry: slice, extent: int, device: torch.device) -> Tensor:
+    """`range(extent)[entry]`. torch takes no negative step, and 2.11 cannot trace `.indices`."""
+    everything = torch.arange(extent, device=device)
+    if entry.step is None or entry.step > 0:
+        return everything[entry]
+    start, stop = (None if end is None else -1 - end for end in (entry.start, entry.stop))
+    return everything.flip(0)[start : stop : -entry.step]
 
 
 def _is_boolean(entry: Tensor | list[bool]) -> bool:

@@ -1,7 +1,6 @@
 """One forward and one backward pass over some samples, giving each parameter's block."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch.func import vjp, vmap
 from functx._core import pytree
 from functx._core.checks import accumulation_dtype
 from functx._core.kernels.portable import PortableKernels
+from functx._core.modes import outside_inference_mode
 from functx._core.private import is_traced
 from functx._core.pytree import Flat
 from functx._per_sample.blocks import Block, Factors, tensors_of
@@ -45,7 +45,7 @@ def differentiate(
             passes.append(_by_factors(job, params, sample, admit, batch.size, expected))
         return [tensors_of([block]) for block in passes[0].blocks], passes[0].aux
 
-    with _outside_inference_mode(), explaining_training_mode(job.name != "ntk"):
+    with outside_inference_mode(), explaining_training_mode(job.name != "ntk"):
         parts, aux = vmap(of_sample, randomness=job.randomness)(*batch.leaves)
     blocks = [
         Factors(part[0], part[1], block.height) if isinstance(block, Factors) else [*part, None][0]
@@ -166,13 +166,3 @@ def _rows(gradients: Tensor, outputs: Outputs) -> Tensor:
 
 def _matrix(gradients: Tensor) -> Tensor:
     return gradients.flatten(1) if gradients.ndim > 1 else gradients[:, None]
-
-
-@contextmanager
-def _outside_inference_mode() -> Iterator[None]:
-    """Inference mode keeps no graph, so it becomes `no_grad`."""
-    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
-        yield
-        return
-    with torch.inference_mode(False), torch.no_grad():
-        yield

@@ -5,7 +5,6 @@ products of an input and a cotangent. Where those factors are smaller than the s
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
@@ -139,13 +138,6 @@ def write_entries(block: Block, out: Tensor) -> None:
 def tiles(total: int, each: int, limit: int) -> list[slice]:
     """Slices of `range(total)` that hold about `limit` entries, at `each` for one index."""
     return chunks(total, max(1, limit // max(each, 1)))
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[Any]:
-    """Keep an enclosing `autocast` away from the products here."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
 
 
 def inner(x: Tensor, y: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from functx._core import pytree
 from functx._core.checks import named_after
 from functx._core.chunking import chunked
+from functx._core.modes import full_precision
 from functx._core.pytree import Flat, Tree
 from functx._masked.masks import Mask
 from functx._per_sample.blocks import (
@@ -17,7 +18,6 @@ from functx._per_sample.blocks import (
     are_plain_values,
     cat,
     entries,
-    full_precision,
     write_entries,
 )
 from functx._per_sample.inputs import as_batch, as_params, check_fits

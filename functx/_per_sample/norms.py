@@ -8,9 +8,9 @@ from torch import Tensor
 
 from functx._core.checks import named_after
 from functx._core.chunking import chunked
+from functx._core.modes import full_precision
 from functx._core.pytree import Tree
 from functx._masked.masks import Mask
-from functx._per_sample.blocks import full_precision
 from functx._per_sample.inputs import as_batch, as_params
 from functx._per_sample.job import Job, widest
 from functx._per_sample.passes import Passes

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from functx._core.chunking import chunked, chunks
+from functx._core.modes import full_precision
 from functx._core.pytree import Flat
-from functx._per_sample.blocks import Block, cat, form, full_precision, stacked, tensors_of
+from functx._per_sample.blocks import Block, cat, form, stacked, tensors_of
 from functx._per_sample.contraction import inner_products, mirrored
 from functx._per_sample.inputs import Batch, check_fits
 from functx._per_sample.job import Job, Outputs, widest

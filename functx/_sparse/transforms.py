@@ -8,6 +8,7 @@ import torch  # noqa: F401 (for the examples)
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
 from functx._core.eager import uncompiled
+from functx._core.modes import outside_inference_mode
 from functx._sparse.evaluation import evaluate
 from functx._sparse.matrix import SparseMatrix
 from functx._sparse.pattern import Sparsity
@@ -164,7 +165,10 @@ def _evaluator(
         problem = Problem(f, positions, args, kwargs, has_aux)
         found = uncompiled(_detect)(problem, purpose) if pattern is None else pattern
         g = problem.gradient if purpose == "hessian" else problem.outputs
-        values, aux = evaluate(g, problem, found, found._plans[purpose], chunk_size, bool(check))
+        with outside_inference_mode():
+            values, aux = evaluate(
+                g, problem, found, found._plans[purpose], chunk_size, bool(check)
+            )
         matrix = SparseMatrix(values, found)
         return (matrix, aux) if has_aux else matrix
 

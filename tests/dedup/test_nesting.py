@@ -90,7 +90,8 @@ def test_f_that_takes_derivatives_itself():
         return lambda x, w: d(vmap(grad(lambda v: (w[0] * v).sin() * w[1])))(x)
 
     nesting.assert_each_argument(*both(make), X, W)
-    nesting.assert_autograd(*both(make), X, W)
+    if torch.__version__ >= "2.13":  # Earlier, `grad` itself gives zeros in inference mode.
+        nesting.assert_autograd(*both(make), X, W)
 
 
 def test_generated_code():

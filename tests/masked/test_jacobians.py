@@ -1,5 +1,6 @@
 """Masked Jacobians against `jacrev` and `jacfwd` of the indexed function."""
 
+import itertools
 from collections import namedtuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.func import functional_call, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 
 from functx import masked_jacfwd, masked_jacrev, params_of
+from functx._masked.masks import select
 from tests.nesting import loop
 
 both = pytest.mark.parametrize("masked", [masked_jacrev, masked_jacfwd])
@@ -253,3 +255,10 @@ def test_dict_mask_names_a_field_of_a_torch_result():
     x = torch.tensor([[1.0, 2.0], [4.0, 3.0]])
     J = masked_jacrev(lambda v: v.max(1), {"values": [1]})(x)
     assert J["values"].tolist() == [[[0, 0], [1, 0]]]
+
+
+def test_slices_select_as_in_python():
+    ends = (None, -9, -5, -2, -1, 0, 1, 4, 5, 9)
+    for start, stop, step in itertools.product(ends, ends, (None, 2, -1, -3)):
+        got = select(torch.arange(5), slice(start, stop, step))
+        assert got.tolist() == list(range(5))[start:stop:step]

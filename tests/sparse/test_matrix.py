@@ -20,6 +20,7 @@ def pair(*lead):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # torch 2.11, even when told
 @pytest.mark.parametrize("lead", [(), (2,), (2, 3)])
 def test_conversions(lead):
     matrix, dense = pair(*lead)

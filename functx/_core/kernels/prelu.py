@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from functx._core.modes import is_autocast
 from functx._core.private import in_transform
 
 
@@ -21,9 +22,8 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
         raise ValueError(
             f"PReLU has {weight.numel()} slopes for {channels} channels; use 1 or {channels}"
         )
-    kind = input.device.type
-    if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and input.dtype != torch.float64:
-        input, weight = (x.to(torch.get_autocast_dtype(kind)) for x in (input, weight))
+    if is_autocast(input.device) and input.dtype != torch.float64:
+        input, weight = (x.to(torch.get_autocast_dtype(input.device.type)) for x in (input, weight))
     slopes = weight.reshape([-1, *[1] * (input.ndim - 2)] if input.ndim else [])
     positive = input > 0  # The inner `where` keeps an inf out of the slopes' gradient.
     return torch.where(positive, input, slopes * torch.where(positive, 0, input))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.func import debug_unwrap
 
 from functx._core.eager import eager_stance
+from functx._core.modes import outside_inference_mode
 from functx._core.private import in_transform, unwatched, whole_batch
 from functx._sparse.detection.borders import Borders, custom_backwards_checked, is_unexplained
 from functx._sparse.detection.graph import VARYING
@@ -34,7 +35,7 @@ def detect(problem: Problem, hessian: bool) -> csr_array:
     # torch.func wraps what is needed there. Elsewhere plain autograd takes more kinds of Function.
     wrapped = in_transform() or torch.is_inference_mode_enabled()
     try:
-        with eager_stance(), unwatched():
+        with eager_stance(), unwatched(), outside_inference_mode():
             x = _one_point(problem.x)
             if wrapped:
                 torch.func.vjp(trace, x)

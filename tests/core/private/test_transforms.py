@@ -104,6 +104,16 @@ def test_forward_grad_enabled_makes_a_rule_differentiable():
     )
 
 
+def test_is_exporting():
+    class Probe(nn.Module):
+        def forward(self, x):
+            return x * private.is_exporting()
+
+    assert not torch.compile(Probe(), fullgraph=True, backend="eager")(X).any()
+    for strict in (False, True):
+        assert torch.export.export(Probe(), (X,), strict=strict).module()(X).any()
+
+
 def test_is_traced():
     assert not private.is_traced()
     assert observe(make_fx, lambda _: private.is_traced(), X)

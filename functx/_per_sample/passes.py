@@ -46,7 +46,7 @@ class Passes:
     def _check(self, outputs: Outputs) -> None:
         if self.first is None:
             self.first = outputs
-        elif outputs != self.first:
+        elif list(outputs) != list(self.first):  # torch 2.11 cannot trace the bare comparison.
             raise ValueError(
                 "f and mask must give equally many outputs, of one type and in one structure and "
                 "key order, for every sample, got the shapes "

@@ -31,14 +31,35 @@ def evaluate(
     check: bool,
 ) -> tuple[Tensor, Any]:
     """The entries `[nnz]` of the Jacobian of `g` at the problem's point, and the aux of `g`."""
-    x = problem.x
+    x, in_graph = problem.x, []
+
+    def noting_the_compiler(x: Tensor) -> tuple[Tensor, Any]:
+        result = g(x)
+        in_graph.append(torch.compiler.is_compiling())
+        return result
+
     with batchable_prelu():
-        y, pull, aux = _vjp(g, x, has_aux=True)
+        y, pull, aux = _vjp(noting_the_compiler, x, has_aux=True)
     if pattern.shape != (y.shape[0], x.shape[0]):
         raise ValueError(
             f"pattern has shape {pattern.shape}, but the matrix has shape "
             f"{(y.shape[0], x.shape[0])}; detect the pattern with arguments of these shapes"
         )
+    # After a graph break in `g`, torch 2.11 would compile `pull` apart from its graph, into zeros.
+    read = _from_pullback if in_graph[0] else uncompiled(_from_pullback)
+    return read(y, pull, problem, pattern, plan, chunk_size, check), aux
+
+
+def _from_pullback(
+    y: Tensor,
+    pull: Callable[[Tensor], tuple[Tensor]],
+    problem: Problem,
+    pattern: Sparsity,
+    plan: Plan,
+    chunk_size: int | None,
+    check: bool,
+) -> Tensor:
+    x = problem.x
     eps = max([torch.finfo(dtype).eps for dtype in problem.dtypes])
 
     def rows(seed: Tensor) -> Tensor:
@@ -49,7 +70,7 @@ def evaluate(
         return values if probed is None else check_complete(values, probed, product, plan, eps)
 
     if plan.kind != "columns":
-        return entries(rows, plan), aux
+        return entries(rows, plan)
 
     # Columns come from transposing the backward pass, which is linear in its seed. Unlike `jvp`,
     # that is always the matrix that was detected, and asks no forward rule of a custom Function.
@@ -63,14 +84,14 @@ def evaluate(
         # A backward pass that cannot be differentiated may also give zeros without a word.
         lost = disagreement(values, pulled, weights, plan.places, plan.lines, eps**0.5)
         if lost is None and not spoiled(values, pulled, plan.lines):
-            return values, aux
+            return values
         if lost is not None and is_traced():
             message = (
                 "column {value} was lost, as a backward pass in f cannot be differentiated or the "
                 "pattern misses entries; call sparse_jacobian outside torch.compile"
             )
-            return require(values, lost[0] > lost[1], message), aux
-    return entries(rows, uncompiled(pattern._plan_for)("rows")), aux
+            return require(values, lost[0] > lost[1], message)
+    return entries(rows, uncompiled(pattern._plan_for)("rows"))
 
 
 def _read_off(

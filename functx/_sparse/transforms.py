@@ -163,7 +163,7 @@ def _evaluator(
 
     def evaluated(*args: Any, **kwargs: Any) -> Any:
         problem = Problem(f, positions, args, kwargs, has_aux)
-        found = uncompiled(_detect)(problem, purpose) if pattern is None else pattern
+        found = _detect(problem, purpose) if pattern is None else pattern
         g = problem.gradient if purpose == "hessian" else problem.outputs
         with outside_inference_mode():
             values, aux = evaluate(
@@ -172,7 +172,11 @@ def _evaluator(
         matrix = SparseMatrix(values, found)
         return (matrix, aux) if has_aux else matrix
 
-    return named_after(f, evaluated)
+    def detected_and_evaluated(*args: Any, **kwargs: Any) -> Any:
+        # Each new pattern would compile the products again.
+        return uncompiled(evaluated)(*args, **kwargs)
+
+    return named_after(f, detected_and_evaluated if pattern is None else evaluated)
 
 
 def _listed(value: int | tuple[Any, ...]) -> tuple[Any, ...]:

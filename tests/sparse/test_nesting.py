@@ -92,3 +92,16 @@ def test_products_are_lawful():
     args = point(5), point(4, 2), point(2, 3)
     assert_lawful(sparse, plain, *args)
     assert_stays_on_meta(sparse, *args)
+
+
+def test_graph_break_in_f():
+    def f(x):
+        y = x[:-1].sin()
+        print(end="")
+        return x[1:] * y
+
+    x = torch.randn(4)
+    jacobian = sparse_jacobian(f, jacobian_sparsity(f)(x))
+    torch.compiler.reset()
+    got = torch.compile(lambda x: jacobian(x).to_dense(), backend="aot_eager")(x)
+    torch.testing.assert_close(got, torch.func.jacrev(f)(x))

@@ -10,8 +10,8 @@ from functx import patchwise
 
 SIZE, STEP = 16, 8
 torch.manual_seed(0)
-torch.set_grad_enabled(False)
 network = nn.Sequential(nn.Conv3d(1, 4, 3, padding=1), nn.ReLU(), nn.Conv3d(4, 2, 3, padding=1))
+network.requires_grad_(False)  # With no graph to keep, memory follows the chunk.
 volume = torch.randn(1, 38, 40, 45)
 whole = network(volume)
 

@@ -77,6 +77,7 @@ CASES = {
     "unary": (MATRIX, lambda x: x.sin().exp().tanh().square()),
     "broadcast": (MATRIX, lambda x: x[:, :1] * x[0] + x[2, 3] / (2 + x[1].cos())),
     "fixed zeros": (MATRIX, lambda x: x * MASK + 0 * x.flip(0) + (MASK.double() / (2 + x.sin()))),
+    "linspace": (MATRIX, lambda x: x * torch.linspace(x[0, 0].detach(), x[0, 1].detach(), 4)),
     "activations": (MATRIX, lambda x: (x.relu(), F.gelu(x), F.silu(x), F.elu(x), F.softplus(x))),
     "more activations": (MATRIX, lambda x: (F.leaky_relu(x), F.logsigmoid(x), F.hardtanh(x))),
     "shrinks": (MATRIX, lambda x: (F.softshrink(x), F.hardshrink(x))),

@@ -29,7 +29,7 @@ class Unravel:
 
     It holds no tensor and no leading dims, and can be pickled.
 
-    Example:
+    Examples:
         >>> _, restore = ravel_pytree({"w": torch.ones(2, 3), "b": torch.ones(2)})
         >>> restore(torch.zeros(100, 8))["w"].shape
         torch.Size([100, 2, 3])
@@ -131,7 +131,7 @@ def ravel_pytree(
     Plain spelling: `torch.cat([leaf.reshape(*lead, -1) for leaf in leaves], -1)`, with the leaves
     in insertion order, which is that of `parameters_to_vector`.
 
-    Example:
+    Examples:
         >>> params = {"w": torch.ones(2, 3), "b": torch.zeros(2)}
         >>> ravel_pytree(params)[0]
         tensor([1., 1., 1., 1., 1., 1., 0., 0.])
@@ -195,7 +195,7 @@ def unravel(flat: TensorLike, /, like: Tree) -> Tree:
 
     Plain spelling: `flat[..., start:stop].reshape(*lead, *leaf.shape)` for each leaf in turn.
 
-    Example:
+    Examples:
         >>> params = {"w": torch.ones(1, 2), "b": torch.zeros(1)}
         >>> unravel(torch.tensor([1.0, 2.0, 5.0]), params)
         {'w': tensor([[1., 2.]]), 'b': tensor([5.])}
@@ -220,7 +220,7 @@ def params_of(module: nn.Module, /) -> dict[str, Tensor]:
     Plain spelling: `{k: p.detach() for k, p in module.named_parameters() if p.requires_grad}`.
     Tied parameters appear once, and the tensors share memory with the module's.
 
-    Example:
+    Examples:
         >>> list(params_of(torch.nn.Linear(2, 1)))
         ['weight', 'bias']
     """

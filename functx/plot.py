@@ -28,7 +28,7 @@ def jacobian(J: Any, /, like: Tree = None, *, ax: "Axes | None" = None) -> "Axes
     A cell shows its entry of largest magnitude. Entries that are not finite are black, and complex
     ones are drawn as their magnitude.
 
-    Example:
+    Examples:
         >>> params = {"weight": torch.ones(2, 3), "bias": torch.ones(2)}
         >>> ax = jacobian(torch.randn(5, 8), like=params)
         >>> [label.get_text() for label in ax.get_xticklabels()]
@@ -84,7 +84,7 @@ def jacobian(J: Any, /, like: Tree = None, *, ax: "Axes | None" = None) -> "Axes
 def sparsity(pattern: Any, /, *, ax: "Axes | None" = None) -> "Axes":
     """Draw the entries of a pattern, each in the colour of the product that evaluates it.
 
-    Example:
+    Examples:
         >>> sparsity(torch.ones(8, 8, dtype=torch.bool).tril(1).triu(-1)).get_title()
         '8 × 8, 22 entries, 3 colours'
 
@@ -115,7 +115,7 @@ def sparsity(pattern: Any, /, *, ax: "Axes | None" = None) -> "Axes":
 def coverage(counts: TensorLike, /, *, ax: "Axes | None" = None) -> "Axes":
     """Draw how often each element is used. A cell shows its lowest count, and unused ones are red.
 
-    Example:
+    Examples:
         >>> from functx import patch_counts
         >>> coverage(patch_counts((1, 3, 10, 10), (2, 3), size=3, step=2)).get_title()
         'used 0 to 4 times'

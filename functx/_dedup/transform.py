@@ -38,7 +38,7 @@ def dedup(
 
     Plain spelling: `f` itself. Values count as equal when their bits are.
 
-    Example:
+    Examples:
         >>> x = torch.tensor([2.0, 5.0, 2.0, 3.0, 2.0], requires_grad=True)
         >>> def cube(values):
         ...     print(len(values), "values")
@@ -76,7 +76,7 @@ class Dedup(nn.Module):
 
     If `f` is a module it becomes the submodule `f`, so its state dict's keys gain the prefix `f.`.
 
-    Example:
+    Examples:
         >>> layer = Dedup(torch.nn.Linear(3, 2), dim=0)
         >>> layer(torch.ones(1000, 3)).shape
         torch.Size([1000, 2])

@@ -46,7 +46,7 @@ def unique(
     Plain spelling: `torch.unique`, with each value taken as the mean of its occurrences. So a
     value's gradient is split evenly among them, as `amax` does with ties.
 
-    Example:
+    Examples:
         >>> unique(torch.tensor([2, 5, 2, 3]), return_counts=True)
         (tensor([2, 3, 5]), tensor([2, 1, 1]))
         >>> torch.vmap(lambda row: unique(row, size=3))(torch.tensor([[4, 4, 9, 1], [7, 7, 7, 2]]))

@@ -36,7 +36,7 @@ def masked_jacrev(
     The plain spelling is `jacrev(lambda *args: f(*args)[..., mask], argnums)`, with the result
     indexed by `[..., input_mask]`. The same call works alone and under any number of `vmap`s.
 
-    Example:
+    Examples:
         >>> x = torch.tensor([1.0, 2.0, 3.0])
         >>> masked_jacrev(torch.square, [True, False, True])(x)
         tensor([[2., 0., 0.],
@@ -91,7 +91,7 @@ def masked_jacfwd(
     indexed by `[..., input_mask]`. Unlike in reverse mode, a NaN in the derivative of an output
     that is not selected stays out of the result.
 
-    Example:
+    Examples:
         >>> f = lambda x: torch.stack([x.square().sum(), x.sqrt().sum()])
         >>> masked_jacfwd(f, [0], input_mask=[1, 2])(torch.tensor([5.0, 2.0, -1.0]))
         tensor([[ 4., -2.]])

@@ -53,7 +53,7 @@ class Chosen(NamedTuple):
 def select(outputs: Tree, mask: Mask) -> Tree:
     """`out[..., *mask]` for each leaf of `outputs`. A dict of masks drops the keys it leaves out.
 
-    Example:
+    Examples:
         >>> import torch
         >>> select({"a": torch.tensor([4, 5, 6]), "b": torch.ones(2)}, {"a": [-1, 0]})
         {'a': tensor([6, 4])}

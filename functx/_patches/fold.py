@@ -28,7 +28,7 @@ def fold(
     The mean is `fold(patches * window) / fold(ones_like(patches) * window)`, or 0 where there is no
     weight, so it inverts `unfold` wherever there is a patch.
 
-    Example:
+    Examples:
         >>> patches = [[1.0, 2.0, 3.0], [7.0, 8.0, 9.0]]
         >>> fold(patches, (5,), 0, 2)
         tensor([ 1.,  2., 10.,  8.,  9.])

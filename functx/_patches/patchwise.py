@@ -40,7 +40,7 @@ def patchwise(
     `fold(..., padding="cover", reduce="mean", window=window)`. Unless it is being differentiated,
     it holds only `chunk_size` tiles at a time.
 
-    Example:
+    Examples:
         >>> centred = patchwise(lambda tile: tile - tile.mean(), 0, 4, 2)
         >>> centred(torch.arange(6.0))
         tensor([-1.5000, -0.5000, -0.5000,  0.5000,  0.5000,  1.5000])

@@ -18,7 +18,7 @@ def scale_grad(x: TensorLike, /, scale: TensorLike) -> Tensor:
     For finite `x` this is `x.detach() + scale.detach() * (x - x.detach())`. Here `inf` and `-0.0`
     come through too. A Hessian is scaled on both sides, and finite differences do not apply.
 
-    Example:
+    Examples:
         >>> x = torch.tensor([1.0, 2.0])
         >>> scale_grad(x, -0.5)
         tensor([1., 2.])

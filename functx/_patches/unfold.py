@@ -29,7 +29,7 @@ def unfold(
     This is `x.unfold(d, k, s)` for each dim in turn, after `F.pad`: the positions of the patches
     stay in place and their contents are appended. The result may share memory with `x`.
 
-    Example:
+    Examples:
         >>> unfold(torch.arange(5), 0, 3, 2)
         tensor([[0, 1, 2],
                 [2, 3, 4]])
@@ -74,7 +74,7 @@ def normalized_unfold(
     This is `unfold(scale_grad(x, 1 / patch_counts(x.shape, ...).clamp(min=1)), ...)`, so a loss on
     the patches weighs all elements alike. The arguments and errors are those of `unfold`.
 
-    Example:
+    Examples:
         >>> loss = lambda x: normalized_unfold(x, 0, 3, 2).square().sum()
         >>> torch.func.grad(loss)(torch.ones(6))
         tensor([2., 2., 2., 2., 2., 0.])
@@ -105,7 +105,7 @@ def patch_counts(
     This is the gradient of `unfold(x, ...).sum()`, as int64, with extent 1 along the dims that
     `dim` leaves out. The other arguments and the errors are those of `unfold`.
 
-    Example:
+    Examples:
         >>> patch_counts((4, 6), 1, 3, 2)
         tensor([[1, 1, 2, 1, 1, 0]])
     """

@@ -41,7 +41,7 @@ def per_sample_jacrev(
     Plain spelling: `vmap(masked_jacrev(f, mask), (None, 0, ...))(params, *batch)`. For a complex
     output it is `J(real) + 1j * J(imag)`.
 
-    Example:
+    Examples:
         >>> from functx import params_of
         >>> model = torch.nn.Linear(4, 3)
         >>> x, labels = torch.randn(100, 4), torch.randint(3, (100,))

@@ -31,7 +31,7 @@ def ntk(
     Plain spelling: `tensordot(J, J2.conj(), ([-1], [-1]))`, where `J` and `J2` are
     `per_sample_jacrev(f, mask, flat=True)` of `batch` and of `against`.
 
-    Example:
+    Examples:
         >>> from functx import params_of
         >>> model = torch.nn.Linear(4, 3)
         >>> train, test = torch.randn(100, 4), torch.randn(20, 4)

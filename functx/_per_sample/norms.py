@@ -30,7 +30,7 @@ def per_sample_norms(
 
     Plain spelling: `per_sample_jacrev(f, mask, flat=True)(params, *batch).norm(dim=-1)`.
 
-    Example:
+    Examples:
         >>> def f(params, x):
         ...     return (params["w"] @ x).sum()
         >>> per_sample_norms(f)({"w": torch.ones(4, 2)}, torch.tensor([[3.0, 4.0], [0.0, 1.0]]))

@@ -16,7 +16,7 @@ def transformable(f: Callable[_P, _R], /) -> Callable[_P, _R]:
     Plain spelling: `f`. Stock attention, Transformer, LSTM, GRU and RNN layers pick fused kernels
     that lack a batching rule or a forward derivative. Inside the result they do not.
 
-    Example:
+    Examples:
         >>> import torch
         >>> lstm = torch.nn.LSTM(3, 4)
         >>> last_output = transformable(lambda x: lstm(x)[0][-1])

@@ -34,7 +34,7 @@ def bincount(
 
     Bin `i` is `torch.where(input == i, weights, 0).sum(-1)`, in value and derivative.
 
-    Example:
+    Examples:
         >>> weights = torch.tensor([0.5, 1.0, 2.0], requires_grad=True)
         >>> bincount([0, 2, 0], weights).detach()
         tensor([2.5000, 0.0000, 1.0000])

@@ -46,7 +46,7 @@ def segment_reduce(
     give the first such position in `data`. No NaN reaches a gradient from a segment that is empty,
     too short for `correction`, constant, or all `-inf`.
 
-    Example:
+    Examples:
         >>> data, ids = torch.tensor([1.0, 5.0, 3.0]), [0, 2, 0]
         >>> segment_reduce(data, ids, "mean")
         tensor([2., 0., 5.])
@@ -109,7 +109,7 @@ def segment_softmax(
     The entries where `ids == i` become `data[ids == i].softmax(dim)`. Ignored entries, and those of
     a segment that is all `-inf`, become 0. Arguments and errors are those of `segment_reduce`.
 
-    Example:
+    Examples:
         >>> segment_softmax(torch.tensor([1.0, 7.0, 1.0]), [0, 1, 0])
         tensor([0.5000, 1.0000, 0.5000])
     """

@@ -17,7 +17,7 @@ class SparseMatrix:
 
     It is a pytree whose one leaf is `values`, so it can go in and out of `vmap` and `grad`.
 
-    Example:
+    Examples:
         >>> matrix = SparseMatrix(torch.tensor([2.0, 3.0]), Sparsity(torch.eye(2).bool()))
         >>> matrix @ torch.tensor([1.0, 10.0])
         tensor([ 2., 30.])

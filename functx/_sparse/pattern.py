@@ -21,7 +21,7 @@ class Sparsity:
     `jacobian_sparsity` and `hessian_sparsity` detect one. It never changes, equals any other with
     the same entries, and is pickled with its colouring.
 
-    Example:
+    Examples:
         >>> pattern = Sparsity(torch.ones(6, 6, dtype=torch.bool).tril(1).triu(-1))
         >>> pattern
         Sparsity(shape=(6, 6), nnz=16, num_colors=3)

@@ -22,7 +22,7 @@ def jacobian_sparsity(f: Callable[..., Any], /, argnums: Argnums = 0) -> Callabl
     Plain spelling: `jacrev(f)(x) != 0`, joined over every `x` that takes the same Python branches.
     Other arguments and closed-over tensors count as fixed, unless they are being differentiated.
 
-    Example:
+    Examples:
         >>> jacobian_sparsity(lambda x: x[:-1] * x[1:])(torch.zeros(4)).to_dense().int()
         tensor([[1, 1, 0, 0],
                 [0, 1, 1, 0],
@@ -48,7 +48,7 @@ def hessian_sparsity(f: Callable[..., Any], /, argnums: Argnums = 0) -> Callable
 
     Plain spelling: `jacobian_sparsity(grad(f))`, with a colouring that uses symmetry.
 
-    Example:
+    Examples:
         >>> hessian_sparsity(lambda x: (x[0] * x**2).sum())(torch.zeros(100))
         Sparsity(shape=(100, 100), nnz=298, num_colors=2)
 
@@ -79,7 +79,7 @@ def sparse_jacobian(
 
     Plain spelling: `jacrev(f)(x).reshape(m, n)[pattern]`.
 
-    Example:
+    Examples:
         >>> sparse_jacobian(lambda x: x[:-1] * x[1:])(torch.tensor([1.0, 2.0, 3.0])).to_dense()
         tensor([[2., 1., 0.],
                 [0., 3., 2.]])
@@ -113,7 +113,7 @@ def sparse_hessian(
 
     Plain spelling: `hessian(f)(x).reshape(n, n)[pattern]`.
 
-    Example:
+    Examples:
         >>> sparse_hessian(lambda x: (x**3).sum())(torch.tensor([1.0, 2.0])).values
         tensor([ 6., 12.])
 

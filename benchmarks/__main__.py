@@ -34,8 +34,8 @@ def rows(case: Case, scale: int, figures: dict[str, Any]) -> list[str]:
         if case.target and scale == 1 and label == (case.against or min(baselines, key=one.get)):
             met = one[label] / one["functx"] >= case.target
             verdict = f"{case.target:g}×, {'met' if met else '**missed**'}"
-        theirs = [label, duration(one[label]), megabytes(peaks[label]), *[*ratios, ""][:2], verdict]
-        table.append([*own, *theirs])
+        theirs = [label, duration(one[label]), megabytes(peaks.get(label))]
+        table.append([*own, *theirs, *[*ratios, ""][:2], verdict])
         own = [""] * 4
     return ["| " + " | ".join(row) + " |" for row in table or [own + [""] * 6]]
 
@@ -44,8 +44,8 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
-def megabytes(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB"
+def megabytes(count: int | None) -> str:
+    return "" if count is None else f"{count / 1e6:,.1f} MB"
 
 
 def limit_memory() -> None:

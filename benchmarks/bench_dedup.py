@@ -78,6 +78,7 @@ def with_inverse(x: torch.Tensor, dim: int | None = None) -> Work:
         lambda: unique(x, return_inverse=True, dim=dim),
         {"`torch.unique`": lambda: torch.unique(x, return_inverse=True, dim=dim)},
         tolerance=0,
+        profile_baselines=dim is None,
     )
 
 

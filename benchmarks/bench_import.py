@@ -1,9 +1,11 @@
 """What importing functx adds to importing torch."""
 
+import compileall
 import statistics
 import subprocess
 import sys
 
+import functx
 from benchmarks.harness import Work, case
 
 PROGRAM = """
@@ -22,6 +24,7 @@ def run(program: str) -> str:
 
 @case("Starting Python and importing functx", scales=(1,))
 def start_up(scale: int) -> Work:
+    compileall.compile_dir(functx.__path__[0], quiet=1)  # as installing does
     added = statistics.median(float(run(PROGRAM)) for _ in range(5))
     return Work(
         lambda: run(PROGRAM),

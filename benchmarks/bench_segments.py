@@ -52,6 +52,7 @@ def batched_bincount(scale: int) -> Work:
     return Work(
         lambda: torch.vmap(lambda row: bincount(row, length=64))(ids),
         {"`vmap(torch.bincount)`": looped},
+        profile_baselines=False,
     )
 
 

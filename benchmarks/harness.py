@@ -27,12 +27,15 @@ class Work:
         tolerance: The allowed difference from a baseline, relative to its largest entry, or None
             where the baselines do another job, such as a smaller one.
         note: Something to print beside the figures.
+        profile_baselines: Whether to take the baselines' peaks. The profiler cannot hold the
+            events of one that loops over millions of elements.
     """
 
     functx: Side
     baselines: dict[str, Side] = field(default_factory=dict)
     tolerance: float | None = 1e-4
     note: str = ""
+    profile_baselines: bool = True
 
 
 @dataclass
@@ -90,7 +93,7 @@ def check_agreement(got: Any, wanted: Any, tolerance: float, label: str) -> None
             )
 
 
-def time_in_turn(sides: dict[str, Side], budget: float = 2.0) -> dict[str, float]:
+def time_in_turn(sides: dict[str, Side], budget: float = 1.5) -> dict[str, float]:
     """Median seconds of each side, over rounds in which all run once, for about `budget` seconds.
 
     There are at least three rounds. The caller has already run each side once, to warm it.
@@ -147,5 +150,6 @@ def measure(case: Case, scale: int, threads: list[int]) -> dict[str, Any]:
         torch.set_num_threads(count)
         seconds[count] = time_in_turn(sides)
     torch.set_num_threads(threads[0])
-    peaks = {label: peak_bytes(side) for label, side in sides.items()}
+    profiled = sides if work.profile_baselines else {"functx": work.functx}
+    peaks = {label: peak_bytes(side) for label, side in profiled.items()}
     return {"seconds": seconds, "peaks": peaks, "result_bytes": result_bytes, "note": work.note}

@@ -93,10 +93,11 @@ def check_agreement(got: Any, wanted: Any, tolerance: float, label: str) -> None
             )
 
 
-def time_in_turn(sides: dict[str, Side], budget: float = 1.5) -> dict[str, float]:
+def time_in_turn(sides: dict[str, Side], budget: float = 5) -> dict[str, float]:
     """Median seconds of each side, over rounds in which all run once, for about `budget` seconds.
 
-    There are at least three rounds. The caller has already run each side once, to warm it.
+    There are at least three rounds. The caller has already run each side once, to warm it. The
+    budget is long because a call's time jumps whenever the allocator hands it fresh pages.
     """
     times: dict[str, list[float]] = {label: [] for label in sides}
     deadline = time.perf_counter() + budget

@@ -19,6 +19,7 @@ from functx._core.checks import (
     is_inexact,
 )
 from functx._core.guards import checked
+from functx._core.private import flatten_and_join, in_transform, is_traced
 from functx._core.pytree import Skeleton, Tree
 
 _FORMAT = 1  # of a pickled Unravel
@@ -177,17 +178,14 @@ def ravel_pytree(
         return torch.zeros(0, dtype=restore._dtype), restore
     if dtypes.count(restore._dtype) < len(leaves):
         leaves = [_widen(x, restore._dtype, skeleton, at) for at, x in enumerate(leaves)]
-    if like is None and not batch_dims:
-        rows = [leaf.flatten() for leaf in leaves]
-    else:
-        lead = _leading_dims(leaves, shapes, batch_dims, skeleton)
-        rows = [x.reshape(*lead, size) for x, size in zip(leaves, restore._sizes, strict=True)]
+    keeps_dims = like is not None or batch_dims
+    lead = _leading_dims(leaves, shapes, batch_dims, skeleton) if keeps_dims else ()
     try:
-        return torch.cat(rows, -1), restore
+        return _joined(leaves, lead, restore._sizes), restore
     except RuntimeError:
         _check_one_device(leaves, skeleton)
     with torch.autocast("cpu", enabled=False):  # It refuses to join the other half-precision type.
-        return torch.cat(rows, -1), restore
+        return _joined(leaves, lead, restore._sizes), restore
 
 
 def unravel(flat: TensorLike, /, like: Tree) -> Tree:
@@ -233,6 +231,15 @@ def params_of(module: nn.Module, /) -> dict[str, Tensor]:
         if parameter.requires_grad:
             params[name] = parameter.detach()
     return params
+
+
+def _joined(leaves: list[Tensor], lead: tuple[int, ...], sizes: list[int]) -> Tensor:
+    if lead:
+        rows = [x.reshape(*lead, size) for x, size in zip(leaves, sizes, strict=True)]
+        return torch.cat(rows, -1)
+    if len(leaves) > 1 and not (is_traced() or in_transform()):
+        return flatten_and_join(leaves)
+    return torch.cat([leaf.flatten() for leaf in leaves])
 
 
 def _tensor_leaves(

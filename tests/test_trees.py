@@ -16,7 +16,7 @@ from torch import nn
 from torch.func import functional_call, grad, vmap
 from torch.testing import assert_close
 
-from functx import Unravel, params_of, ravel_pytree, unravel
+from functx import Unravel, _trees, params_of, ravel_pytree, unravel
 from functx._core.private import torch_pytree
 from tests import nesting
 
@@ -298,3 +298,13 @@ def test_params_of():
 def test_bad_input(call, error, message, batched):
     with pytest.raises(error, match=message):
         vmap(call)(A[None]) if batched else call(A)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_vector_is_a_copy_and_several_leaves_are_joined_in_one_call(count, monkeypatch):
+    calls, join = [], _trees.flatten_and_join
+    monkeypatch.setattr(_trees, "flatten_and_join", lambda x: calls.append(1) or join(x))
+    leaves = [torch.ones(2, 3) for _ in range(count)]
+    ravel_pytree(leaves)[0].zero_()
+    assert leaves[0].all()
+    assert len(calls) == count - 1

@@ -49,7 +49,8 @@ def on_huge_pages(fresh: Tensor) -> Tensor:
 
     Faulting a large result in 4 KiB at a time can take longer than computing it.
     """
-    if fresh.is_cpu and fresh.nbytes >= 4 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    on_host = type(fresh) is Tensor and fresh.is_cpu  # A subclass may have no memory of its own.
+    if on_host and fresh.nbytes >= 4 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -fresh.data_ptr() % _HUGE_PAGE
         length = (fresh.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
         start = ctypes.c_void_p(fresh.data_ptr() + skipped)

@@ -10,6 +10,7 @@ from torch import Tensor
 from functx._core import pytree
 from functx._core.checks import named_after
 from functx._core.chunking import chunked
+from functx._core.memory import on_huge_pages
 from functx._core.modes import full_precision
 from functx._core.pytree import Flat, Tree
 from functx._masked.masks import Mask
@@ -146,7 +147,8 @@ class _Matrices:
             sizes = [leaf.numel() for leaf in group]
             if rows.start == 0:
                 shape = self.samples, outputs.rows, sum(sizes)
-                self.written.append(group[0].new_empty(shape, dtype=outputs.dtype(group)))
+                matrix = group[0].new_empty(shape, dtype=outputs.dtype(group))
+                self.written.append(on_huge_pages(matrix))
             for place in self.written[at][rows].split(sizes, 2):
                 write_entries(next(blocks), place)
 

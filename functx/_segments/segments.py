@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from functx._core.memory import on_huge_pages
 from functx._core.tracking import only_autograd
 
 
@@ -93,7 +94,10 @@ class _Spread(torch.autograd.Function):
     def forward(ctx: Any, y: Tensor, ids: Tensor, size: int, dim: int) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.layout = size, dim
-        return y.contiguous().index_select(dim, ids)
+        if type(y) is not Tensor:  # A subclass may not support `out`.
+            return y.index_select(dim, ids)
+        entries = y.new_empty(Segments(ids, size, dim)._shape(y, len(ids)))
+        return torch.index_select(y.contiguous(), dim, ids, out=on_huge_pages(entries))
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None, None]:

@@ -4,15 +4,33 @@ from pathlib import Path
 import pytest
 import torch
 
-from functx._core.memory import on_huge_pages
+from functx import params_of, per_sample_jacrev, segment_reduce, unique
+
+pytestmark = pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux"
+)
 
 
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux")
-def test_large_tensor_is_marked_for_huge_pages():
-    x = on_huge_pages(torch.empty(2**26, dtype=torch.uint8))
+def inverse():
+    return unique(torch.zeros(2**23), return_inverse=True)[1]
+
+
+def segment_gradient():
+    x = torch.ones(2**10, 2**14, requires_grad=True)
+    return torch.autograd.grad(segment_reduce(x, torch.arange(2**10) % 3).sum(), x)[0]
+
+
+def flat_jacobian():
+    layer = torch.nn.Linear(2**14, 1)
+    return per_sample_jacrev(layer, flat=True)(params_of(layer), torch.ones(2**10, 2**14))
+
+
+@pytest.mark.parametrize("result", [inverse, segment_gradient, flat_jacobian])
+def test_large_result_is_marked_for_huge_pages(result):
+    x = result()
     regions = re.findall(
         r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.S | re.M
     )
-    middle = x.data_ptr() + 2**25
+    middle = x.data_ptr() + x.nbytes // 2
     (flags,) = [flags for start, end, flags in regions if int(start, 16) <= middle < int(end, 16)]
     assert "hg" in flags.split()

@@ -221,8 +221,11 @@ def _fingerprints(words: list[Tensor]) -> Tensor:
         fold = part.dtype == torch.int64 and bool((glance != glance.int()).any())
         for rows in _row_blocks(part):
             block = part[rows]
-            block = (block >> 32).bitwise_xor_(block).mul_(weights) if fold else block * weights
-            prints[rows] += block[:, 0] if block.shape[1] == 1 else block.sum(1)
+            block = (block >> 32).bitwise_xor_(block) if fold else block.long()
+            if block.is_cpu:  # Other devices have no product of integer matrices.
+                prints[rows].addmv_(block, weights)
+            else:
+                prints[rows] += (block * weights).sum(1)
     return prints
 
 

@@ -93,20 +93,22 @@ def check_agreement(got: Any, wanted: Any, tolerance: float, label: str) -> None
             )
 
 
-def time_in_turn(sides: dict[str, Side], budget: float = 5) -> dict[str, float]:
-    """Median seconds of each side, over rounds in which all run once, for about `budget` seconds.
+def time_in_turn(sides: dict[str, Side], budget: float = 4, turn: float = 0.2) -> dict[str, float]:
+    """Median seconds of each side, over at least three rounds and about `budget` seconds.
 
-    There are at least three rounds. The caller has already run each side once, to warm it. The
-    budget is long because a call's time jumps whenever the allocator hands it fresh pages.
+    In a round each side is called for `turn` seconds, or once if it takes longer. A lone call would
+    be charged for handing the other side's memory back to the system. The caller has already run
+    each side once, to warm it.
     """
     times: dict[str, list[float]] = {label: [] for label in sides}
     deadline = time.perf_counter() + budget
     rounds = 0
     while rounds < 3 or time.perf_counter() < deadline:
         for label, side in sides.items():
-            start = time.perf_counter()
-            side()
-            times[label].append(time.perf_counter() - start)
+            end = time.perf_counter() + turn
+            while (start := time.perf_counter()) < end:
+                side()
+                times[label].append(time.perf_counter() - start)
         rounds += 1
     return {label: statistics.median(values) for label, values in times.items()}
 

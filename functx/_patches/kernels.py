@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from functx._core.checks import accumulation_dtype
+from functx._core.memory import on_huge_pages
 from functx._core.private import is_traced
 from functx._core.tracking import may_be_differentiated, only_autograd
 from functx._patches.geometry import Axis
@@ -61,9 +62,9 @@ def extract(x: Tensor, axes: Sequence[Axis]) -> Tensor:
     inner = _in_order(axes)[-1]
     short = inner.size * math.prod(x.shape[inner.dim + 1 :]) < _LONG_RUN
     if may_be_differentiated(x):
-        if short or not only_autograd(x):
-            return _gather(x.to(accumulation_dtype(x.dtype)), axes).to(x.dtype)
-        return _View.apply(x, axes)
+        if only_autograd(x):
+            return _Extract.apply(x, axes, short)
+        return _gather(x.to(accumulation_dtype(x.dtype)), axes).to(x.dtype)
     # Small blocks are nearly always flattened next, which would copy the view at a higher cost.
     block = len(axes) > 1 and all(axis.size < _LONG_RUN for axis in axes)
     copies = short and block and x.is_floating_point() and x.element_size() > 1
@@ -98,15 +99,16 @@ def _view(x: Tensor, axes: Sequence[Axis]) -> Tensor:
     return x
 
 
-class _View(torch.autograd.Function):
+class _Extract(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, axes: Sequence[Axis], copy: bool) -> Tensor:
         ctx.axes = axes
-        return _view(x, axes)
+        # A copy is detached so that it is no view, and can be written to.
+        return _gather(x, axes).detach() if copy else _view(x, axes)
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
-        return overlap_add(cotangent, ctx.axes).to(cotangent.dtype), None
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
+        return overlap_add(cotangent, ctx.axes).to(cotangent.dtype), None, None
 
 
 def _has_long_runs(patches: Tensor, axes: Sequence[Axis]) -> bool:
@@ -144,7 +146,11 @@ def _gather(x: Tensor, axes: Sequence[Axis]) -> Tensor:
         index = _index(_band(axes), x)
     else:
         source, index = source.flatten(others), _index(axes, x)
-    patches = source.gather(-1, index.flatten().expand(*source.shape[:-1], -1))
+    index = index.flatten().expand(*source.shape[:-1], -1)
+    if only_autograd(x) and type(x) is Tensor and not may_be_differentiated(x):
+        patches = torch.gather(source, -1, index, out=on_huge_pages(x.new_empty(index.shape)))
+    else:
+        patches = source.gather(-1, index)
     shape = [*lead, *[axis.patches for axis in ordered], *[axis.size for axis in axes]]
     return patches.view(shape).movedim(trailing, dims)
 

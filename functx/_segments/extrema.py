@@ -39,7 +39,7 @@ def extreme(x: Tensor, segments: Segments, which: Which) -> Tensor:
     if only_autograd(x) and not (x.is_meta or top.isnan().any()):
         return _SharedAmongWinners.apply(x, top, *segments)
     rivals = segments.spread(top)
-    lost = x < rivals if which == "amax" else x > rivals
+    lost = _loses(x, rivals, which)
     wins = torch.where(lost, 0, x.new_ones(()))
     offsets = torch.where(lost, 0, _finite(rivals) - x)
     return _mean_of_winners(top, segments.sum(offsets), segments.sum(wins))
@@ -97,26 +97,52 @@ def _has_few_winners(x: Tensor, segments: Segments) -> bool:
 
 def _from_winners_alone(x: Tensor, segments: Segments, top: Tensor, which: Which) -> Tensor:
     """`extreme`, differentiated through only the entries that reach `top`."""
-    lost = segments.spread(top).contiguous()
-    if running_transforms():  # Not every transform has a rule for comparing in place.
-        lost = lost > x if which == "amax" else lost < x
-    else:  # With a float result the comparison is vectorised.
-        lost = lost.gt_(x.detach()) if which == "amax" else lost.lt_(x.detach())
-    at = _zeros_of(lost.view(-1))
+    flat, top_of = x.flatten(), top.flatten()
+    at = _contenders(flat.detach(), top_of, which)
+    if at is None:
+        at = _winners(x, segments, top, which)
 
     length, inner = x.shape[segments.dim], math.prod(x.shape[segments.dim + 1 :])
     ids = segments.ids[at // inner % length] if segments.ids.ndim == 1 else segments.ids.take(at)
     bins = (at // (length * inner) * segments.size + ids) * inner + at % inner
-    winners, top_of = Segments(bins, top.numel(), 0), top.flatten()
-    offsets = winners.spread(_finite(top_of)) - x.flatten().gather(0, at)
+    won = ~_loses(flat.detach()[at], top_of[bins], which)
+    winners = Segments(bins[won], top.numel(), 0)
+    offsets = winners.spread(_finite(top_of)) - flat.gather(0, at[won])
     return _mean_of_winners(top_of, winners.sum(offsets), winners.counts(1)).view(top.shape)
 
 
-def _zeros_of(flags: Tensor) -> Tensor:
-    """The positions of the few zeros among ones. `nonzero` alone would visit each entry twice."""
-    whole = len(flags) // _BLOCK * _BLOCK
-    blocks = flags[:whole].view(-1, _BLOCK)
-    suspects = (blocks.amin(1) == 0).nonzero().squeeze(1)
-    row, column = (blocks[suspects] == 0).nonzero().unbind(1)
-    rest = (flags[whole:] == 0).nonzero().squeeze(1)
+def _contenders(flat: Tensor, top: Tensor, which: Which) -> Tensor | None:
+    """The positions that reach the weakest extreme of all, or None if a sample shows many.
+
+    They include all winners, and are found without reading the ids.
+    """
+    bar = top.min() if which == "amax" else top.max()
+    sample = flat[:: len(flat) // 2**14 | 1]
+    reaching = len(sample) - int(_loses(sample, bar, which).sum())
+    return _reaching(flat, bar, which) if 4 * _BLOCK * reaching <= len(sample) else None
+
+
+def _winners(x: Tensor, segments: Segments, top: Tensor, which: Which) -> Tensor:
+    """The flat positions that reach the extreme of their own segment."""
+    lost = segments.spread(top).contiguous()
+    if running_transforms():  # Not every transform has a rule for comparing in place.
+        lost = _loses(x, lost, which).contiguous()
+    else:  # With a float result the comparison is vectorised.
+        lost = lost.gt_(x.detach()) if which == "amax" else lost.lt_(x.detach())
+    return _reaching(lost.view(-1), 0, "amin")
+
+
+def _reaching(flat: Tensor, bar: Tensor | int, which: Which) -> Tensor:
+    """The few positions that do not lose to `bar`. `nonzero` alone would visit each entry twice."""
+    whole = len(flat) // _BLOCK * _BLOCK
+    blocks = flat[:whole].view(-1, _BLOCK)
+    leaders = blocks.amax(1) if which == "amax" else blocks.amin(1)
+    suspects = (~_loses(leaders, bar, which)).nonzero().squeeze(1)
+    row, column = (~_loses(blocks.index_select(0, suspects), bar, which)).nonzero().unbind(1)
+    rest = (~_loses(flat[whole:], bar, which)).nonzero().squeeze(1)
     return torch.cat([suspects[row] * _BLOCK + column, whole + rest])
+
+
+def _loses(x: Tensor, rivals: Tensor | int, which: Which) -> Tensor:
+    """False at a tie, and wherever either is NaN."""
+    return x < rivals if which == "amax" else x > rivals

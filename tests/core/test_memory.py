@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from functx import params_of, per_sample_jacrev, segment_reduce, unique
+from functx import params_of, per_sample_jacrev, segment_reduce, unfold, unique
 
 pytestmark = pytest.mark.skipif(
     not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux"
@@ -25,7 +25,11 @@ def flat_jacobian():
     return per_sample_jacrev(layer, flat=True)(params_of(layer), torch.ones(2**10, 2**14))
 
 
-@pytest.mark.parametrize("result", [inverse, segment_gradient, flat_jacobian])
+def small_patches():
+    return unfold(torch.ones(2**23, requires_grad=True), 0, 2)
+
+
+@pytest.mark.parametrize("result", [inverse, segment_gradient, flat_jacobian, small_patches])
 def test_large_result_is_marked_for_huge_pages(result):
     x = result()
     regions = re.findall(

@@ -165,8 +165,8 @@ def test_ties_share_the_gradient(sign):
 @pytest.mark.parametrize("reduce", ["max", "min"])
 @pytest.mark.parametrize("full_ids", [False, True])
 def test_long_segments_are_differentiated_through_their_winners(reduce, full_ids, monkeypatch):
-    calls, search = [], extrema._zeros_of
-    monkeypatch.setattr(extrema, "_zeros_of", lambda flags: calls.append(1) or search(flags))
+    calls, search = [], extrema._winners
+    monkeypatch.setattr(extrema, "_winners", lambda *a: calls.append(1) or search(*a))
     x = torch.randint(-9, 9, (2, 101, 2)).double()
     x[0, -1], x[1, :, 0] = double([INF, -INF]), -INF
     ids = torch.randint(2, x.shape if full_ids else (101,)) * 2
@@ -177,6 +177,22 @@ def test_long_segments_are_differentiated_through_their_winners(reduce, full_ids
     make_fx(lambda x, ids: f(x, ids))(x, ids)  # A trace must hold for other values.
     grad(functionalize(lambda x: f(x, ids).sum()))(x)
     assert not calls
+
+
+@pytest.mark.parametrize(("reduce", "sign"), [("max", 1), ("min", -1)])
+@pytest.mark.parametrize("full_ids", [False, True])
+def test_winners_of_like_segments_are_found_without_the_ids(reduce, sign, full_ids, monkeypatch):
+    monkeypatch.setattr(extrema, "_winners", None)
+    x, ids = torch.rand(2, 1501).double().T, torch.arange(1501) % 2
+    x[[0, 2, 1500]], x[4, 0], x[7] = 3, 2.5, 2  # a tie, a loser above the other maximum, and that
+    ids = ids[:, None].expand(1501, 2) if full_ids else ids
+    f, oracle = pair(reduce, 2)
+    assert_same_derivatives(f, oracle, sign * x, ids, second=False)
+    scale = double([sign, sign])
+    got, wanted = (
+        torch.func.hessian(lambda s, g=g: g(s * x, ids) ** 3)(scale) for g in (f, oracle)
+    )
+    assert_close(got, wanted)
 
 
 def test_the_search_for_winners_nests():

@@ -85,7 +85,10 @@ def main() -> int:
         for scale in scales:
             command = [sys.executable, "-m", "benchmarks", name, "--child", f"--scale={scale}"]
             child = subprocess.run(
-                command + ["--quick"] * options.quick, capture_output=True, text=True
+                command + ["--quick"] * options.quick,
+                env=os.environ | CASES[name].environment,
+                capture_output=True,
+                text=True,
             )
             if child.returncode:
                 failures += 1

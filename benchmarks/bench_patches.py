@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.bench_segments import with_gradient
-from benchmarks.harness import Work, case, peak_bytes
+from benchmarks.harness import KEEP_MEMORY, Work, case, peak_bytes
 from functx import fold, normalized_unfold, patch_counts, patchwise, unfold
 
 
@@ -24,6 +24,11 @@ def patch_loss(scale: int) -> Work:
             )
         },
     )
+
+
+@case("The same, with glibc keeping freed memory", target=1.25, environment=KEEP_MEMORY)
+def patch_loss_without_page_faults(scale: int) -> Work:
+    return patch_loss(scale)
 
 
 @case("`unfold`: 2×4×40×40×40, 3×3×3, made contiguous, forward and backward", target=1.5)

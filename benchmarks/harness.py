@@ -16,6 +16,14 @@ import torch
 
 Side = Callable[[], Any]
 
+# With glibc's defaults, whether a large buffer costs page faults depends on what was freed before,
+# and that alone moves a time threefold. These make it keep all memory, as a tuned allocator does.
+KEEP_MEMORY = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+}
+
 
 @dataclass
 class Work:
@@ -48,6 +56,7 @@ class Case:
         target: The speed-up wanted on one thread at the base size.
         against: The baseline that the target refers to. By default it is the fastest.
         scales: The multiples of the base size to run.
+        environment: Variables to set for the process in which all sides run.
     """
 
     title: str
@@ -55,6 +64,7 @@ class Case:
     target: float | None = None
     against: str | None = None
     scales: tuple[int, ...] = (1, 10)
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 CASES: dict[str, Case] = {}
@@ -105,8 +115,9 @@ def time_in_turn(sides: dict[str, Side], budget: float = 4, turn: float = 0.2) -
     rounds = 0
     while rounds < 3 or time.perf_counter() < deadline:
         for label, side in sides.items():
-            end = time.perf_counter() + turn
-            while (start := time.perf_counter()) < end:
+            first = len(times[label])
+            while len(times[label]) == first or sum(times[label][first:]) < turn:
+                start = time.perf_counter()
                 side()
                 times[label].append(time.perf_counter() - start)
         rounds += 1

@@ -11,6 +11,7 @@ from importlib import metadata
 import torch
 
 from benchmarks.__main__ import duration
+from benchmarks.harness import KEEP_MEMORY
 from benchmarks.peers.contest import COMPILED, CONTESTS, FUNCTX, Outcome, hold
 
 TOPICS = {
@@ -22,9 +23,6 @@ TOPICS = {
     "trees": "Trees",
 }
 PACKAGES = "torch jax asdex torchjd opacus backpack-for-pytorch torch-geometric unfoldNd optree"
-# With glibc's defaults, whether a large buffer costs page faults depends on what was freed before,
-# and that alone moves a time threefold. These make it keep all memory, as a tuned allocator does.
-ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 HEADER = """\
 | Work | Library | Time | First call | functx is | Compiled, it is |
 |---|---|--:|--:|---|---|"""
@@ -119,7 +117,8 @@ def main() -> int:
     print(f"Cores: {cores}. Versions: {', '.join(map(version, PACKAGES.split()))}.")
     failures = 0
     with tempfile.TemporaryDirectory() as cache:  # Empty, so that a first call really compiles.
-        env = {**ALLOCATOR, "TORCHINDUCTOR_CACHE_DIR": cache, **os.environ, "JAX_PLATFORMS": "cpu"}
+        env = {**KEEP_MEMORY, "TORCHINDUCTOR_CACHE_DIR": cache, **os.environ}
+        env["JAX_PLATFORMS"] = "cpu"
         env |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(cores))
         for topic, heading in TOPICS.items():
             if names := [name for name in chosen if CONTESTS[name].topic == topic]:

@@ -145,7 +145,7 @@ def _time_in_long_turns(sides: dict[str, Side]) -> dict[str, float]:
     for _ in range(TURNS):
         for label, side in sides.items():
             if sum(medians[label]) < 5 * SECONDS_PER_TURN:  # A slow side gets fewer turns.
-                medians[label].append(time_in_turn({label: side}, SECONDS_PER_TURN)[label])
+                medians[label].append(time_in_turn({label: side}, SECONDS_PER_TURN, turn=0)[label])
     return {label: statistics.median(values) for label, values in medians.items()}
 
 

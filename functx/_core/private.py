@@ -151,9 +151,12 @@ def is_traced() -> bool:
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
 
 
+_BEFORE_2_13 = torch.__version__ < "2.13"  # torch's version string compares as a version
+
+
 def is_exporting() -> bool:
     """Whether `torch.export` is tracing. In torch 2.11 the public call says so of any compile."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _BEFORE_2_13 else torch.compiler.is_exporting()
 
 
 def is_legacy_batched(x: Tensor) -> bool:

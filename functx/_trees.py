@@ -19,6 +19,7 @@ from functx._core.checks import (
     is_inexact,
 )
 from functx._core.guards import checked
+from functx._core.modes import full_precision
 from functx._core.private import flatten_and_join, in_transform, is_traced
 from functx._core.pytree import Skeleton, Tree
 
@@ -181,11 +182,11 @@ def ravel_pytree(
     keeps_dims = like is not None or batch_dims
     lead = _leading_dims(leaves, shapes, batch_dims, skeleton) if keeps_dims else ()
     try:
-        return _joined(leaves, lead, restore._sizes), restore
+        with full_precision(leaves[0].device):  # Autocast refuses the other half-precision type.
+            return _joined(leaves, lead, restore._sizes), restore
     except RuntimeError:
         _check_one_device(leaves, skeleton)
-    with torch.autocast("cpu", enabled=False):  # It refuses to join the other half-precision type.
-        return _joined(leaves, lead, restore._sizes), restore
+        raise
 
 
 def unravel(flat: TensorLike, /, like: Tree) -> Tree:
@@ -264,8 +265,7 @@ def _tensor_leaves(
     if (dtype or _promoted([x.dtype for x in converted])) in (torch.float64, torch.complex128):
         for at, leaf in enumerate(leaves):  # Python's numbers must not pass through float32.
             if isinstance(leaf, float | complex):
-                wide = torch.promote_types(converted[at].dtype, torch.float64)
-                converted[at] = torch.tensor(leaf, dtype=wide, device=device)
+                converted[at] = as_tensor(leaf, name, device, meets=torch.float64)
     return converted, skeleton
 
 

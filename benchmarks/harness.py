@@ -115,11 +115,14 @@ def time_in_turn(sides: dict[str, Side], budget: float = 4, turn: float = 0.2) -
     rounds = 0
     while rounds < 3 or time.perf_counter() < deadline:
         for label, side in sides.items():
-            first = len(times[label])
-            while len(times[label]) == first or sum(times[label][first:]) < turn:
+            spent = 0.0
+            while True:
                 start = time.perf_counter()
                 side()
                 times[label].append(time.perf_counter() - start)
+                spent += times[label][-1]
+                if spent >= turn:
+                    break
         rounds += 1
     return {label: statistics.median(values) for label, values in times.items()}
 

@@ -4,7 +4,8 @@ from functx import plot
 from functx._dedup import Dedup, dedup, unique
 from functx._masked import masked_jacfwd, masked_jacrev
 from functx._patches import fold, normalized_unfold, patch_counts, patchwise, scale_grad, unfold
-from functx._per_sample import ntk, per_sample_jacrev, per_sample_norms, transformable
+from functx._per_sample import ntk, per_sample_jacrev, per_sample_norms
+from functx._portable import transformable
 from functx._segments import bincount, segment_reduce, segment_softmax
 from functx._sparse import (
     SparseMatrix,

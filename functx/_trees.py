@@ -20,8 +20,9 @@ from functx._core.checks import (
 )
 from functx._core.guards import checked
 from functx._core.modes import full_precision
-from functx._core.private import flatten_and_join, in_transform, is_traced
 from functx._core.pytree import Skeleton, Tree
+from functx._torch.running import in_transform, is_traced
+from functx._torch.trees import flatten_and_join
 
 _FORMAT = 1  # of a pickled Unravel
 

@@ -16,9 +16,12 @@ SOURCES = sorted((ROOT / "functx").rglob("*.py"))
 PUBLIC = {name: getattr(functx, name) for name in functx.__all__ if name != "plot"}
 PUBLIC |= {f"plot.{name}": getattr(functx.plot, name) for name in functx.plot.__all__}
 FLOORS = [
+    ["_torch"],
     ["_core"],
-    ["_trees", "_segments", "_patches"],
+    ["_portable"],
+    ["_trees", "_segments", "_patches", "_checkpoint"],
     ["_dedup", "_masked", "_sparse"],
+    ["_root"],
     ["_per_sample"],
     ["plot"],
 ]
@@ -67,7 +70,7 @@ def test_imports_point_one_way(path):
     assert all(FLOOR_OF[other] < FLOOR_OF.get(room, len(FLOORS)) for other in imported)
 
 
-def test_torch_s_private_api_stays_in_one_module():
+def test_torch_s_private_api_stays_in_one_package():
     def is_private(dotted):
         return dotted.startswith("torch.") and re.search(r"\._[^_]", dotted)
 
@@ -79,5 +82,5 @@ def test_torch_s_private_api_stays_in_one_module():
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 names = [prefix + alias.name for alias in node.names]
             if any(map(is_private, names)):
-                found.add(path.relative_to(ROOT).as_posix())
-    assert found == {"functx/_core/private.py"}
+                found.add(path.parent.relative_to(ROOT).as_posix())
+    assert found == {"functx/_torch"}

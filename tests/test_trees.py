@@ -17,7 +17,7 @@ from torch.func import functional_call, grad, vmap
 from torch.testing import assert_close
 
 from functx import Unravel, _trees, params_of, ravel_pytree, unravel
-from functx._core.private import torch_pytree
+from functx._torch.trees import torch_pytree
 from tests import nesting
 
 A, B = torch.arange(6.0).double().view(2, 3) / 4, torch.tensor([0.5, -1.0]).double()

@@ -1,1 +1,1 @@
-"""What every transform stands on: argument checks, trees, chunking and torch's private API."""
+"""What every transform stands on: trees, arguments, the loop of products, guards and memory."""

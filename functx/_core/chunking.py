@@ -1,10 +1,10 @@
 """Cutting work into chunks, with an optional progress bar."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from functx._core.checks import as_int
+from functx._torch.settings import ignoring_warning
 
 
 def check_chunk_size(chunk_size: int | None) -> int | None:
@@ -28,8 +28,7 @@ def chunked(
     if not progress:
         yield pieces
         return
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "IProgress not found")  # A text bar does as well.
+    with ignoring_warning("IProgress not found"):  # A text bar does as well.
         from tqdm.auto import tqdm
 
     class Bar(tqdm):

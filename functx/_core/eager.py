@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -19,9 +18,3 @@ def uncompiled(f: _F) -> _F:
     if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
         return torch.compiler.disable(f)
     return f
-
-
-def eager_stance() -> AbstractContextManager[Any]:
-    """Have compiled functions run as they are written, so that their operators can be watched."""
-    loaded = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()

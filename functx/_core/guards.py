@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.private import is_traced, outside_transforms, whole_batch
+from functx._torch.questions import anywhere
+from functx._torch.running import is_traced
 
 _ERRORS = {"ValueError": ValueError, "IndexError": IndexError}
 
@@ -34,12 +35,8 @@ def checked(
     if is_traced():
         passed = torch.ops.functx.check(bad, culprits.detach(), message, list(numbers), error)
         return torch.where(passed, x, torch.zeros_like(x))
-    if not bad.is_meta:
-        everywhere = whole_batch(bad)
-        with outside_transforms():
-            failed = bool(everywhere.any())
-        if failed:
-            torch.ops.functx.check(bad, culprits.detach(), message, list(numbers), error)
+    if anywhere(bad):
+        torch.ops.functx.check(bad, culprits.detach(), message, list(numbers), error)
     return x
 
 

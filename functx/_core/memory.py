@@ -3,10 +3,14 @@
 import ctypes
 import mmap
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from functx._torch.questions import examples_of
+from functx._torch.running import is_traced
 
 # Assumed where the system does not say.
 _DEFAULT_BYTES = 2**40
@@ -58,8 +62,17 @@ def on_huge_pages(fresh: Tensor) -> Tensor:
     return fresh
 
 
-def check_fits(needed: int, device: torch.device, what: str, fix: str) -> None:
-    """Refuse `what`, which takes `needed` bytes, if that is more than all of `device`'s memory."""
+def check_fits(
+    needed: int, device: torch.device, what: str, fix: str, per_example: Sequence[Tensor] = ()
+) -> None:
+    """Refuse `what`, which takes `needed` bytes, if that is more than all of `device`'s memory.
+
+    It takes that much for each example of the `vmap`s that batch a tensor of `per_example`.
+    """
+    if torch.compiler.is_compiling() or isinstance(needed, torch.SymInt):
+        return
+    if per_example and not is_traced():
+        needed *= examples_of(*per_example)
     if needed > (total := memory_bytes(device)):
         raise ValueError(
             f"{what} would take {_in_gib(needed)}, over the limit of {_in_gib(total)}, "

@@ -13,7 +13,7 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from functx._core.private import torch_pytree
+from functx._torch.trees import torch_pytree
 
 Tree: TypeAlias = Any
 Skeleton: TypeAlias = Any

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.private import in_transform
 from functx._dedup.groups import as_words, find_groups, take_census
 from functx._dedup.spread import batch_first, take_rows
+from functx._torch.running import in_transform
 
 _ALWAYS_BELOW = 2**14  # On fewer slices than this, even one repeat is removed.
 

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import accumulation_dtype, is_inexact
-from functx._core.private import derivatives_of, forward_grad_enabled, is_batched
 from functx._dedup.slopes import find_slopes, has_other_leaves, has_zeros, safe_slopes
 from functx._dedup.spread import NoDerivative, batch_first, collect, spread, take_rows
+from functx._torch.running import forward_grad_enabled
+from functx._torch.wrappers import derivatives_of, is_batched
 
 # From the differentiated keys, each real and `[U]`, to the outputs, each `[U, ...]`.
 Evaluate: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]

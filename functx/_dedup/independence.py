@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from functx._core.checks import accumulation_dtype, is_inexact
 from functx._core.guards import checked
-from functx._core.private import before_each_module, mixes_the_batch
+from functx._torch.modules import before_each_module, mixes_the_batch
 
 
 @contextmanager

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from functx._core.modes import full_precision
-from functx._core.private import outside_transforms, whole_batch
+from functx._torch.running import outside_transforms
+from functx._torch.wrappers import whole_batch
 
 _FEW_COLUMNS = 3  # Transposing the backward pass costs about this many passes.
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import accumulation_dtype
-from functx._core.private import forward_grad_enabled, is_traced
-from functx._core.tracking import may_be_differentiated
+from functx._torch.questions import may_be_differentiated
+from functx._torch.running import forward_grad_enabled, is_traced
 
 # torch cannot index the wide unsigned types.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

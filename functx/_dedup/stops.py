@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from functx._core import pytree
 from functx._core.checks import is_inexact
-from functx._core.private import layers
+from functx._torch.wrappers import layers
 
 
 def batching_levels(x: Tensor) -> set[int]:

@@ -9,13 +9,6 @@ from torch import Tensor, nn
 
 from functx._core.checks import as_int, check_callable, describe, named_after
 from functx._core.eager import uncompiled
-from functx._core.private import (
-    derivatives_of,
-    in_forward_ad,
-    is_exporting,
-    is_traced,
-    running_transforms,
-)
 from functx._core.pytree import Tree
 from functx._dedup.call import Argnums, Call, OutputMismatch, check_argnums
 from functx._dedup.distinct import distinct_slices
@@ -23,6 +16,8 @@ from functx._dedup.elementwise import to_first_order, under_autograd
 from functx._dedup.independence import check_against_plain, refusing_dependence
 from functx._dedup.spread import spread
 from functx._dedup.stops import StopAtBatch, StopAtNoGrad, Stopped, batching_levels
+from functx._torch.running import in_forward_ad, is_exporting, is_traced, running_transforms
+from functx._torch.wrappers import derivatives_of
 
 
 def dedup(

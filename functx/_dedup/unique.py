@@ -9,16 +9,12 @@ from torch import Tensor
 from functx._core.checks import TensorLike, as_int, as_tensor, describe, is_inexact, resolve_dim
 from functx._core.eager import uncompiled
 from functx._core.guards import checked
-from functx._core.private import (
-    is_batched,
-    is_traced,
-    outside_transforms,
-    whole_batch,
-)
-from functx._core.tracking import may_be_differentiated
 from functx._dedup.groups import as_words, take_census
 from functx._dedup.ordering import hashing_pays, ordered_groups, padded_groups
 from functx._dedup.spread import NoDerivative, collect, per_row, take_rows
+from functx._torch.questions import may_be_differentiated
+from functx._torch.running import is_traced, outside_transforms
+from functx._torch.wrappers import is_batched, whole_batch
 
 _SPLIT_GRADIENT = (
     "unique's values were differentiated with return_inverse=True, but f(values)[inverse] does not "

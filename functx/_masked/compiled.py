@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from functx._core.private import pull_back
 from functx._masked.products import Chunking, stacked_rows
+from functx._torch.products import pull_back
 
 
 @torch.compiler.allow_in_graph

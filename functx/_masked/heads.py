@@ -25,11 +25,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from functx._core.checks import describe
-from functx._core.private import is_traced
 from functx._core.pytree import Tree
 from functx._masked.masks import Choice, Chosen, Mask, choose
 from functx._masked.positions import take
 from functx._masked.recipes import RULES, Recipe, is_plain, state_of
+from functx._torch.running import is_traced
 
 _MIN_SAVING = 4  # Prune when the head is this many times wider than the selection.
 _MAX_STEPS = 12  # A recipe keeps its operands alive, so a long elementwise loop is not followed.

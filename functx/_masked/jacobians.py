@@ -10,14 +10,14 @@ from torch import Tensor
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
 from functx._core.eager import uncompiled
-from functx._core.kernels.prelu import batchable_prelu
 from functx._core.modes import outside_inference_mode
-from functx._core.private import jvp_of_first, vjp_of_first
 from functx._core.pytree import Tree
 from functx._masked.arguments import Inputs, Request, check_differentiable, split_aux
 from functx._masked.heads import call_and_choose
 from functx._masked.masks import Mask, check_mask
 from functx._masked.products import Chunking, check_result_fits, stacked_products, stacked_rows
+from functx._portable import batchable_prelu
+from functx._torch.products import jvp_of_first, vjp_of_first
 
 
 def masked_jacrev(

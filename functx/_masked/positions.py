@@ -14,7 +14,8 @@ from torch import Tensor
 from functx._core.checks import as_indices, as_int, as_tensor, describe, is_inexact
 from functx._core.eager import uncompiled
 from functx._core.guards import checked
-from functx._core.private import is_batched, outside_transforms, whole_batch
+from functx._torch.running import outside_transforms
+from functx._torch.wrappers import is_batched, whole_batch
 
 # One of the things between the commas of `x[..., a, b, c]`.
 Entry: TypeAlias = Any

@@ -10,8 +10,9 @@ from torch.func import vmap
 
 from functx._core.chunking import chunked
 from functx._core.memory import check_fits
-from functx._core.private import in_forward_ad, in_transform, is_recorded, is_traced, whole_batch
 from functx._masked.positions import take
+from functx._torch.running import in_forward_ad, in_transform, is_traced
+from functx._torch.wrappers import is_recorded, whole_batch
 
 # From a vector to its product with a matrix, and to tensors that do not depend on the vector.
 Product = Callable[[list[Tensor]], tuple[list[Tensor], list[Tensor]]]

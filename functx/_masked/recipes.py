@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from functx._core.private import version_of
 from functx._masked.positions import take
+from functx._torch.wrappers import version_of
 
 _MIN_WIDTH = 64  # A narrower head costs less than pruning it.
 

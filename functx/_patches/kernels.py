@@ -16,9 +16,9 @@ from torch import Tensor
 
 from functx._core.checks import accumulation_dtype
 from functx._core.memory import on_huge_pages
-from functx._core.private import is_traced
-from functx._core.tracking import may_be_differentiated, only_autograd
 from functx._patches.geometry import Axis
+from functx._torch.questions import may_be_differentiated, only_autograd
+from functx._torch.running import is_traced
 
 _LONG_RUN = 4  # Reading a view of shorter runs of adjacent elements costs more than a copy does.
 

@@ -16,10 +16,10 @@ from functx._core.checks import (
     named_after,
 )
 from functx._core.chunking import check_chunk_size, chunked
-from functx._core.kernels.portable import PortableKernels
 from functx._patches.geometry import Ints, axes_of, check_mode, entries, per_dim, resolve_dims
 from functx._patches.tiling import Canvas, Tiles, boxes_of
 from functx._patches.windows import check_window
+from functx._portable import PortableKernels
 
 
 def patchwise(

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from functx._core.checks import TensorLike, accumulation_dtype, as_tensor, describe
 from functx._core.guards import checked
-from functx._core.private import forward_grad_enabled, is_traced, running_transforms
-from functx._core.tracking import may_be_differentiated, only_autograd
 from functx._patches.numbers import as_real
+from functx._torch.questions import may_be_differentiated, only_autograd
+from functx._torch.running import forward_grad_enabled, is_traced, running_transforms
 
 
 def scale_grad(x: TensorLike, /, scale: TensorLike) -> Tensor:

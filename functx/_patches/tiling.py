@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import TensorLike
-from functx._core.tracking import may_be_differentiated
 from functx._patches.geometry import Axis
 from functx._patches.kernels import extract, pad, widened
 from functx._patches.windows import Blend
+from functx._torch.questions import may_be_differentiated
 
 
 class Box(NamedTuple):

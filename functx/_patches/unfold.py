@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import TensorLike, as_tensor
-from functx._core.tracking import may_be_differentiated
 from functx._patches.geometry import Axis, Ints, Padding, as_shape, axes_of
 from functx._patches.kernels import extract, pad, widened
 from functx._patches.numbers import factor_dtype
 from functx._patches.scale_grad import rescaled
+from functx._torch.questions import may_be_differentiated
 
 
 def unfold(

@@ -3,6 +3,5 @@
 from functx._per_sample.jacobian import per_sample_jacrev
 from functx._per_sample.kernel import ntk
 from functx._per_sample.norms import per_sample_norms
-from functx._per_sample.transformable import transformable
 
-__all__ = ["ntk", "per_sample_jacrev", "per_sample_norms", "transformable"]
+__all__ = ["ntk", "per_sample_jacrev", "per_sample_norms"]

@@ -10,15 +10,15 @@ from torch.func import vjp, vmap
 
 from functx._core import pytree
 from functx._core.checks import accumulation_dtype
-from functx._core.kernels.portable import PortableKernels
 from functx._core.modes import outside_inference_mode
-from functx._core.private import is_traced
 from functx._core.pytree import Flat
 from functx._per_sample.blocks import Block, Factors, tensors_of
 from functx._per_sample.inputs import Batch, check_fits, explaining_training_mode
 from functx._per_sample.job import Job, Outputs, as_rows
 from functx._per_sample.layers import Use, consumers_in, join, joined_size, keeps_ids, uses_of
 from functx._per_sample.watching import Watching
+from functx._portable import PortableKernels
+from functx._torch.running import is_traced
 
 Admit = Callable[[Outputs], None]
 

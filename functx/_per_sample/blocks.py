@@ -12,7 +12,7 @@ from torch import Tensor
 
 from functx._core.checks import accumulation_dtype
 from functx._core.chunking import chunks
-from functx._core.private import in_forward_ad, in_transform, is_traced
+from functx._torch.running import in_forward_ad, in_transform, is_traced
 
 CACHED = 2**18  # entries of a temporary that stays in the processor's cache
 

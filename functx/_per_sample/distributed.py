@@ -15,9 +15,10 @@ from torch.autograd.forward_ad import unpack_dual
 
 from functx._core import pytree
 from functx._core.checks import describe
-from functx._core.private import layers, outside_transforms, running_transforms, whole_batch
 from functx._core.pytree import Flat
 from functx._per_sample.inputs import Batch
+from functx._torch.running import outside_transforms, running_transforms
+from functx._torch.wrappers import layers, whole_batch
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ERRORS = (TypeError, ValueError, IndexError)

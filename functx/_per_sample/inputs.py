@@ -11,8 +11,10 @@ from torch.func import functional_call
 
 from functx._core import memory, pytree
 from functx._core.checks import as_tensor, describe
-from functx._core.private import in_transform, is_traced, mixes_the_batch, whole_batch
 from functx._core.pytree import Flat, Skeleton, Tree
+from functx._torch.modules import mixes_the_batch
+from functx._torch.running import in_transform, is_traced
+from functx._torch.wrappers import whole_batch
 
 
 class Batch(NamedTuple):

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from functx._core.private import result_shape, saved, saved_dim
 from functx._patches import unfold
 from functx._per_sample.blocks import Factors
+from functx._torch.graph import result_shape, saved, saved_dim
 
 # For each node, the nodes that take its result, and as which argument. None is the caller.
 Consumers: TypeAlias = dict[Node, list[tuple[Node | None, int]]]

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.private import running_transforms
 from functx._core.pytree import Flat
 from functx._per_sample.backward import Admit, Pass, differentiate
 from functx._per_sample.blocks import map_block, stacked
 from functx._per_sample.inputs import Batch
 from functx._per_sample.job import Job, Outputs
 from functx._per_sample.watching import Diverged
+from functx._torch.running import running_transforms
 
 
 class Passes:

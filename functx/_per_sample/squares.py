@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from functx._core.eager import uncompiled
-from functx._core.private import outside_transforms, whole_batch
 from functx._per_sample.blocks import CACHED, Block, Factors, entries, inner, tiles, widened
+from functx._torch.running import outside_transforms
+from functx._torch.wrappers import whole_batch
 
 _CANCELLATION = 64  # how much larger than `|J|²` the terms' magnitudes may add up to
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from functx._core.kernels.portable import PortableKernels
-from functx._core.private import layers, outside_transforms, running_transforms, whole_batch
+from functx._portable import PortableKernels
+from functx._torch.running import outside_transforms, running_transforms
+from functx._torch.wrappers import layers, whole_batch
 
 _WAYS_TO_HOOK = {Tensor.register_hook, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
 

@@ -10,8 +10,9 @@ from functx._core.checks import as_int, check_dtype, is_inexact
 from functx._core.eager import uncompiled
 from functx._core.guards import checked
 from functx._core.memory import check_fits
-from functx._core.private import is_traced, outside_transforms, whole_batch
 from functx._segments.segments import Segments
+from functx._torch.running import is_traced, outside_transforms
+from functx._torch.wrappers import whole_batch
 
 
 class Names(NamedTuple):

@@ -13,9 +13,9 @@ from functx._core.checks import (
     as_tensor,
     describe,
 )
-from functx._core.private import is_traced
 from functx._segments.arguments import Names, partition, sum_dtype
 from functx._segments.segments import Segments, ones_for
+from functx._torch.running import is_traced
 
 _NAMES = Names(ids="input", size="length")
 

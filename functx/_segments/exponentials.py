@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.tracking import only_autograd
 from functx._segments.extrema import best
 from functx._segments.segments import Segments
+from functx._torch.questions import only_autograd
 
 # Within this, `exp` is a normal float32 number, and so is the sum of any count of them.
 _MODEST = 40

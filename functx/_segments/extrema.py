@@ -6,9 +6,10 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from functx._core.private import is_batched, is_traced, running_transforms
-from functx._core.tracking import may_be_differentiated, only_autograd
 from functx._segments.segments import Segments
+from functx._torch.questions import may_be_differentiated, only_autograd
+from functx._torch.running import is_traced, running_transforms
+from functx._torch.wrappers import is_batched
 
 Which: TypeAlias = Literal["amax", "amin"]
 

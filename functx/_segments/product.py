@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.private import is_traced, outside_transforms, whole_batch
-from functx._core.tracking import may_be_differentiated, only_autograd
 from functx._segments.segments import Segments
+from functx._torch.questions import may_be_differentiated, only_autograd
+from functx._torch.running import is_traced, outside_transforms
+from functx._torch.wrappers import whole_batch
 
 
 def product(x: Tensor, segments: Segments) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from functx._core.memory import on_huge_pages
-from functx._core.tracking import only_autograd
+from functx._torch.questions import only_autograd
 
 
 class Segments(NamedTuple):

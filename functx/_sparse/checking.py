@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from functx._core.guards import checked
-from functx._core.private import in_transform, is_traced, outside_transforms, whole_batch
 from functx._sparse.plan import Plan
+from functx._torch.running import in_transform, is_traced, outside_transforms
+from functx._torch.wrappers import whole_batch
 
 # From a weight for each line to the weighted sum of the lines.
 Product: TypeAlias = Callable[[Tensor], Tensor]

@@ -9,12 +9,12 @@ from torch.func import vjp, vmap
 
 from functx._core.chunking import chunks
 from functx._core.eager import uncompiled
-from functx._core.kernels.prelu import batchable_prelu
-from functx._core.private import in_transform, is_traced
+from functx._portable import batchable_prelu
 from functx._sparse.checking import Product, check_complete, disagreement, require, spoiled
 from functx._sparse.pattern import Sparsity
 from functx._sparse.plan import Plan, uneven
 from functx._sparse.problem import Problem
+from functx._torch.running import in_transform, is_traced
 
 # With no chunk_size, the most numbers that the seeds or the products of one chunk hold.
 _CHUNK_NUMBERS = 2**24

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import TensorLike, accumulation_dtype, as_tensor, describe
-from functx._core.private import in_transform, torch_pytree
 from functx._sparse.pattern import Sparsity
 from functx._sparse.setting import check_dense_fits, require_extra
+from functx._torch.running import in_transform
+from functx._torch.trees import torch_pytree
 
 
 class SparseMatrix:

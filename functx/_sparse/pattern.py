@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import as_tensor, describe
-from functx._core.private import whole_batch
 from functx._sparse.plan import Plan
 from functx._sparse.setting import check_dense_fits, check_entries, plain_tensors, require_extra
+from functx._torch.wrappers import whole_batch
 
 _FORMAT = 1  # of a pickled Sparsity
 

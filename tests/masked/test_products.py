@@ -6,7 +6,7 @@ from torch.func import jacrev, vmap
 from torch.testing import assert_close
 
 from functx import masked_jacfwd, masked_jacrev
-from functx._core.private import whole_batch
+from functx._torch.wrappers import whole_batch
 
 
 class Spy(torch.autograd.Function):

@@ -13,9 +13,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from functx import hessian_sparsity, jacobian_sparsity, sparse_jacobian
-from functx._core.private import is_traced
 from functx._sparse import setting
 from functx._sparse.detection.step import RULES, rule
+from functx._torch.running import is_traced
 from tests.sparse.oracles import dense_jacobian, ever_nonzero, point
 
 EYE = torch.eye(4, dtype=torch.bool)

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from functx import hessian_sparsity, jacobian_sparsity, sparse_hessian, sparse_jacobian
-from functx._core.private import name_of
 from functx._sparse.detection import tracer
 from functx._sparse.detection.step import RULES
+from functx._torch.operators import name_of
 from tests.sparse.oracles import dense_hessian, dense_jacobian, ever_nonzero, point
 
 T = torch.tensor

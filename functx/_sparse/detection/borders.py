@@ -11,11 +11,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 
-from functx._core.private import below_autograd, derivatives_of, layers
 from functx._sparse.detection.graph import FIRST_LIVE, VARYING
 from functx._sparse.detection.step import tensors_in
 from functx._sparse.detection.tracer import Tracer
 from functx._sparse.setting import plain_tensors
+from functx._torch.running import below_autograd
+from functx._torch.wrappers import derivatives_of, layers
 
 _SHARE_MEMORY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
 _READ_NUMBER = (Tensor.item, Tensor.__float__, Tensor.__int__)

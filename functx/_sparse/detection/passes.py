@@ -12,15 +12,17 @@ from scipy.sparse import csr_array
 from torch import Tensor
 from torch.func import debug_unwrap
 
-from functx._core.eager import eager_stance
 from functx._core.modes import outside_inference_mode
-from functx._core.private import in_transform, unwatched, whole_batch
 from functx._sparse.detection.borders import Borders, custom_backwards_checked, is_unexplained
 from functx._sparse.detection.graph import VARYING
 from functx._sparse.detection.tracer import Tracer
 from functx._sparse.plan import uneven
 from functx._sparse.problem import Problem, backward
 from functx._sparse.setting import TooDenseError, check_entries, plain_tensors
+from functx._torch.operators import unwatched
+from functx._torch.running import in_transform
+from functx._torch.settings import eager_stance
+from functx._torch.wrappers import whole_batch
 
 
 def detect(problem: Problem, hessian: bool) -> csr_array:

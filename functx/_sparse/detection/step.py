@@ -7,9 +7,9 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from functx._core.private import Operator
 from functx._sparse.detection.graph import FIXED, VARYING, Graph
 from functx._sparse.detection.shadows import Shadows
+from functx._torch.operators import Operator
 
 # Called as `rule(step, *arguments)` with all arguments of the operator, in its schema's order. It
 # returns labels that broadcast to the result, or a sequence of them, one for each result.

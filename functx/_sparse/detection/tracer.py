@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tag, Tensor
 
-from functx._core.private import (
+from functx._sparse.detection.graph import FIXED, VARYING, Graph, highest, is_live
+from functx._sparse.detection.rules import rule_for
+from functx._sparse.detection.shadows import Shadows
+from functx._sparse.detection.step import Step, tensors_in
+from functx._torch.graph import running_node
+from functx._torch.operators import (
     Operator,
     Watcher,
     decomposition_of,
     name_of,
     named_arguments,
-    running_node,
     written_arguments,
 )
-from functx._sparse.detection.graph import FIXED, VARYING, Graph, highest, is_live
-from functx._sparse.detection.rules import rule_for
-from functx._sparse.detection.shadows import Shadows
-from functx._sparse.detection.step import Step, tensors_in
 
 _UNINITIALISED = {
     f"aten::{name}"

@@ -6,7 +6,6 @@ point. Views need no rule, and nor does anything that torch can spell in simpler
 
 from torch import Tag
 
-from functx._core.private import Operator, name_of
 from functx._sparse.detection.rules import (
     elementwise,
     indexing,
@@ -16,6 +15,7 @@ from functx._sparse.detection.rules import (
     windows,
 )
 from functx._sparse.detection.step import RULES, Rule
+from functx._torch.operators import Operator, name_of
 
 __all__ = ["elementwise", "indexing", "moves", "products", "reductions", "rule_for", "windows"]
 

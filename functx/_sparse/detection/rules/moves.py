@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.private import name_of
 from functx._sparse.detection.graph import FIXED, positions
 from functx._sparse.detection.step import Step, rule
+from functx._torch.operators import name_of
 
 _PADS = [f"{mode}_pad{n}d" for mode in ("reflection", "replication") for n in (1, 2, 3)]
 _NEAREST = [

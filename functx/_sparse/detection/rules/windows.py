@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.private import name_of
 from functx._sparse.detection.rules.moves import forward_of
 from functx._sparse.detection.step import Step, rule
 from functx._sparse.setting import check_entries
+from functx._torch.operators import name_of
 
 _POOLS = [
     name.format(n)

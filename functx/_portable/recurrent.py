@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from functx._core import private
-from functx._core.private import is_batched, outside_transforms, whole_batch
+from functx._torch.kernels import pack_padded, pad_packed
+from functx._torch.running import outside_transforms
+from functx._torch.wrappers import is_batched, whole_batch
 
 # A step takes the input's and the hidden state's contributions to the gates, and the old state.
 Step = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
@@ -132,7 +133,7 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor
     lengths = _plain(lengths)
     with outside_transforms():
         positions = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
-        positions, sizes = private.pack_padded(positions, lengths, batch_first)
+        positions, sizes = pack_padded(positions, lengths, batch_first)
     return x.flatten(0, 1)[positions], sizes
 
 
@@ -142,7 +143,7 @@ def _pad(
     sizes = _plain(sizes)
     with outside_transforms():
         positions = torch.arange(data.shape[0], device=data.device)
-        positions, lengths = private.pad_packed(positions, sizes, batch_first, -1, length)
+        positions, lengths = pad_packed(positions, sizes, batch_first, -1, length)
     filler = torch.full((1, *data.shape[1:]), value, dtype=data.dtype, device=data.device)
     return torch.cat([data, filler])[positions], lengths
 
@@ -165,6 +166,6 @@ RECURRENT_KERNELS: dict[Any, Callable[..., Any]] = {
     torch.gru_cell: partial(_cell, _gru_step),
     torch.rnn_tanh_cell: partial(_cell, _tanh_step),
     torch.rnn_relu_cell: partial(_cell, _relu_step),
-    private.pack_padded: _pack,
-    private.pad_packed: _pad,
+    pack_padded: _pack,
+    pad_packed: _pad,
 }

@@ -4,13 +4,8 @@ import torch
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
-from functx._core.private import (
-    is_recorded,
-    jvp_of_first,
-    pull_back,
-    version_of,
-    vjp_of_first,
-)
+from functx._torch.products import jvp_of_first, pull_back, vjp_of_first
+from functx._torch.wrappers import is_recorded, version_of
 
 
 def test_the_version_counts_writes_to_views_under_transforms():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from functx._core.checks import check_callable, named_after
-from functx._core.kernels.portable import PortableKernels
+from functx._portable.portable import PortableKernels
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

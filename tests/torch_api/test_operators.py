@@ -2,17 +2,16 @@
 
 import torch
 
-from functx._core.private import (
+from functx._torch.graph import running_node
+from functx._torch.operators import (
     Watcher,
-    below_autograd,
     decomposition_of,
-    is_traced,
     name_of,
     named_arguments,
-    running_node,
     unwatched,
     written_arguments,
 )
+from functx._torch.running import below_autograd, is_traced
 
 aten = torch.ops.aten
 

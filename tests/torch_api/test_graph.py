@@ -3,20 +3,21 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
-from functx._core import private
+from functx._torch.graph import result_shape, saved, saved_dim
+from functx._torch.kernels import is_left_aligned, pack_padded, pad_packed, weight_norm
 
 
 def test_nodes_show_their_arguments_and_the_shape_of_their_result():
     x, w = torch.randn(2, 3), torch.randn(3, 4, requires_grad=True)
     node = torch.addmm(w[0], x, w, alpha=2).grad_fn
-    assert private.saved(node, "mat1").equal(x)
-    assert private.saved(node, "alpha") == 2
-    assert private.result_shape(node) == (2, 4)
+    assert saved(node, "mat1").equal(x)
+    assert saved(node, "alpha") == 2
+    assert result_shape(node) == (2, 4)
 
 
 def test_negative_dims_are_recovered():
     node = torch.ones(2, 3, 4, requires_grad=True).permute(-1, 0, -2).grad_fn
-    assert [private.saved_dim(dim, 3) for dim in private.saved(node, "dims")] == [2, 0, 1]
+    assert [saved_dim(dim, 3) for dim in saved(node, "dims")] == [2, 0, 1]
 
 
 def test_stock_code_calls_these_kernels():
@@ -33,5 +34,5 @@ def test_stock_code_calls_these_kernels():
         encoder(x, src_key_padding_mask=torch.tensor([[False, True]]))
         pad_packed_sequence(pack_padded_sequence(x, [2], batch_first=True))
         nn.utils.parametrizations.weight_norm(nn.Linear(4, 2))(x)
-    assert private.weight_norm in seen
-    assert seen >= {private.is_left_aligned, private.pack_padded, private.pad_packed}
+    assert weight_norm in seen
+    assert seen >= {is_left_aligned, pack_padded, pad_packed}

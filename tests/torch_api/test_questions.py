@@ -3,7 +3,7 @@ from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from functx._core.tracking import may_be_differentiated, only_autograd
+from functx._torch.questions import may_be_differentiated, only_autograd
 
 X = torch.ones(2, 2)
 

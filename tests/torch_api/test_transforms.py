@@ -7,7 +7,18 @@ from torch.autograd import forward_ad
 from torch.func import functionalize, grad, jacfwd, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from functx._core import private
+from functx._torch.modules import before_each_module, mixes_the_batch
+from functx._torch.running import (
+    forward_grad_enabled,
+    in_forward_ad,
+    in_transform,
+    is_exporting,
+    is_traced,
+    outside_transforms,
+    running_transforms,
+)
+from functx._torch.trees import torch_pytree
+from functx._torch.wrappers import derivatives_of, is_batched, layers, whole_batch
 
 X = torch.arange(24.0).view(2, 3, 4)
 
@@ -24,23 +35,21 @@ def test_registry_is_the_one_torch_func_uses():
         def __init__(self, x):
             self.x = x
 
-    private.torch_pytree.register_pytree_node(Box, lambda b: ([b.x], None), lambda x, _: Box(*x))
-    assert private.torch_pytree.SUPPORTED_NODES[Box].flatten_fn(Box(1)) == ([1], None)
+    torch_pytree.register_pytree_node(Box, lambda b: ([b.x], None), lambda x, _: Box(*x))
+    assert torch_pytree.SUPPORTED_NODES[Box].flatten_fn(Box(1)) == ([1], None)
     assert torch.equal(vmap(lambda box: box.x)(Box(X)), X)
 
 
 def test_running_transforms():
-    assert not private.in_transform() and private.running_transforms() == []
-    assert observe(vmap, lambda _: private.in_transform(), X)
-    stack = observe(
-        lambda f: jacfwd(grad(functionalize(f))), lambda _: private.running_transforms(), X
-    )
+    assert not in_transform() and running_transforms() == []
+    assert observe(vmap, lambda _: in_transform(), X)
+    stack = observe(lambda f: jacfwd(grad(functionalize(f))), lambda _: running_transforms(), X)
     assert stack == [("Vmap", 1), ("Jvp", 2), ("Grad", 3), ("Functionalize", 4)]
 
 
 def test_layers_and_is_batched():
     def look(x, y):
-        return [t.kind for t, _ in private.layers(x)], private.is_batched(x), private.is_batched(y)
+        return [t.kind for t, _ in layers(x)], is_batched(x), is_batched(y)
 
     assert observe(lambda f: vmap(grad(f), (0, None)), look, X, X) == (
         ["Grad", "Vmap"],
@@ -50,7 +59,7 @@ def test_layers_and_is_batched():
 
 
 def test_whole_batch_puts_the_outermost_vmap_first():
-    got = observe(lambda f: vmap(vmap(grad(f), 1), 1), private.whole_batch, X)
+    got = observe(lambda f: vmap(vmap(grad(f), 1), 1), whole_batch, X)
     assert got.tolist() == X.permute(1, 2, 0).tolist()
 
 
@@ -58,34 +67,34 @@ def test_whole_batch_sees_pending_writes():
     def look(x):
         y = x.clone()
         y[0].zero_()
-        return private.whole_batch(y)
+        return whole_batch(y)
 
     assert observe(functionalize, look, X)[0].count_nonzero() == 0
 
 
 def test_outside_transforms():
     def look(_):
-        with private.outside_transforms():
+        with outside_transforms():
             outside = X + 1
-        return len(list(private.layers(outside))), len(list(private.layers(X + 1)))
+        return len(list(layers(outside))), len(list(layers(X + 1)))
 
     assert observe(grad, look, X) == (0, 1)
 
 
 def test_derivatives_of():
     def look(x, y):
-        return private.derivatives_of(x * 1), private.derivatives_of(y * 1)
+        return derivatives_of(x * 1), derivatives_of(y * 1)
 
     x = torch.ones(2)
     assert observe(lambda f: jacfwd(grad(f, 0), 1), look, x, x + 1) == ((False, {3}), (False, {2}))
     assert observe(vmap, look, nn.Parameter(x), x) == ((True, set()), (False, set()))
     with forward_ad.dual_level():
-        assert private.in_forward_ad()
+        assert in_forward_ad()
         assert observe(vmap, look, forward_ad.make_dual(x, x), x + 1) == (
             (False, {0}),
             (False, set()),
         )
-    assert not private.in_forward_ad()
+    assert not in_forward_ad()
 
 
 def test_forward_grad_enabled_makes_a_rule_differentiable():
@@ -95,7 +104,7 @@ def test_forward_grad_enabled_makes_a_rule_differentiable():
 
         @staticmethod
         def jvp(ctx, tangent):
-            with private.forward_grad_enabled():
+            with forward_grad_enabled():
                 return 2 * tangent
 
     one = torch.tensor(1.0)
@@ -107,7 +116,7 @@ def test_forward_grad_enabled_makes_a_rule_differentiable():
 def test_is_exporting():
     class Probe(nn.Module):
         def forward(self, x):
-            return x * private.is_exporting()
+            return x * is_exporting()
 
     assert not torch.compile(Probe(), fullgraph=True, backend="eager")(X).any()
     for strict in (False, True):
@@ -115,11 +124,9 @@ def test_is_exporting():
 
 
 def test_is_traced():
-    assert not private.is_traced()
-    assert observe(make_fx, lambda _: private.is_traced(), X)
-    assert torch.compile(lambda x: x * private.is_traced(), fullgraph=True, backend="eager")(
-        X
-    ).any()
+    assert not is_traced()
+    assert observe(make_fx, lambda _: is_traced(), X)
+    assert torch.compile(lambda x: x * is_traced(), fullgraph=True, backend="eager")(X).any()
 
 
 @pytest.mark.parametrize(
@@ -135,13 +142,13 @@ def test_is_traced():
     ],
 )
 def test_mixes_the_batch(module, mixes):
-    assert private.mixes_the_batch(module) is mixes
+    assert mixes_the_batch(module) is mixes
 
 
 def test_before_each_module():
     seen, net = [], nn.Sequential(nn.Tanh())
-    with pytest.raises(KeyError), private.before_each_module(seen.append):
-        with private.before_each_module(lambda _: None):
+    with pytest.raises(KeyError), before_each_module(seen.append):
+        with before_each_module(lambda _: None):
             pass
         net(X)
         raise KeyError

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from functx._core.modes import is_autocast
-from functx._core.private import in_transform
+from functx._torch.running import in_transform
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:

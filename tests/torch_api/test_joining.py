@@ -2,7 +2,7 @@
 
 import torch
 
-from functx._core.private import flatten_and_join
+from functx._torch.trees import flatten_and_join
 
 
 def test_tensors_of_any_layout_are_joined_in_logical_order():

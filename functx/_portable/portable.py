@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from functx._core.kernels.prelu import prelu
-from functx._core.kernels.recurrent import RECURRENT_KERNELS
-from functx._core.private import is_left_aligned, weight_norm
+from functx._portable.prelu import prelu
+from functx._portable.recurrent import RECURRENT_KERNELS
+from functx._torch.kernels import is_left_aligned, weight_norm
 
 # The choice of attention kernel is global: two threads that overlapped would restore it wrongly.
 _CHOOSING_KERNEL = threading.RLock()

@@ -1,0 +1,42 @@
+"""Reading the autograd graph."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+
+def nodes_below(roots: Iterable[Node | None]) -> Iterator[Node]:
+    """Each node that a backward pass from `roots` can reach, once, the roots included."""
+    pending, seen = list(roots), set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [source for source, _ in node.next_functions]
+
+
+def saved(node: Node, name: str) -> Any:
+    """The argument `name` of the operation that `node` differentiates.
+
+    The graph is the only complete record of what was done with a parameter, and these attributes
+    are the only way to read it.
+    """
+    return getattr(node, f"_saved_{name}")
+
+
+def saved_dim(dim: int, ndim: int) -> int:
+    """A dim that `saved` returned, as a position. Negative ones come back as unsigned numbers."""
+    return (dim - 2**64 if dim >= 2**63 else dim) % ndim
+
+
+def result_shape(node: Node) -> tuple[int, ...]:
+    """The shape of the first result of the operation that `node` differentiates."""
+    return tuple(node._input_metadata[0].shape)
+
+
+def running_node() -> Any:
+    """The node whose backward pass is running, or None: it names the operation to blame."""
+    return torch._C._current_autograd_node()

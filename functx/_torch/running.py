@@ -1,0 +1,71 @@
+"""What is running: `torch.func` transforms, forward mode, a trace."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Literal, NamedTuple
+
+import torch
+from torch._C import _functorch
+
+
+class Transform(NamedTuple):
+    """A running `torch.func` transform. Levels count from 1, the outermost."""
+
+    kind: Literal["Vmap", "Grad", "Jvp", "Functionalize"]
+    level: int
+
+
+def in_transform() -> bool:
+    """Whether any `torch.func` transform is running, which torch has no public way to ask."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def running_transforms() -> list[Transform]:
+    """The running transforms, outermost first: they decide which fast paths are exact."""
+    stack = _functorch.get_interpreter_stack() or []
+    return [Transform(entry.key().name, entry.level()) for entry in stack]  # type: ignore[arg-type]
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Run operations on plain tensors without `grad` and `jvp` wrapping their results."""
+    with torch._C._DisableFuncTorch():
+        yield
+
+
+def forward_grad_enabled() -> AbstractContextManager[None]:
+    """Let an outer forward pass differentiate the `jvp` rule of a custom Function.
+
+    torch switches forward mode off inside such a rule, so `jacfwd(jacfwd(f))` is silently zero.
+    """
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
+
+
+def in_forward_ad() -> bool:
+    """Whether a `forward_ad.dual_level` is open, so that any plain tensor may carry a tangent."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_traced() -> bool:
+    """Whether operations are being recorded or faked, so that values must not steer Python.
+
+    `torch.compiler.is_compiling` misses `make_fx`, on which `torch.func.linearize` is built.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+
+
+_BEFORE_2_13 = torch.__version__ < "2.13"  # torch's version string compares as a version
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export` is tracing. In torch 2.11 the public call says so of any compile."""
+    return torch.compiler._is_exporting_flag if _BEFORE_2_13 else torch.compiler.is_exporting()
+
+
+def below_autograd() -> bool:
+    """Whether the caller is inside a kernel written in Python, where asking for a tangent fails."""
+    key = torch._C.DispatchKey.AutogradFunctionality
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(key)

@@ -1,0 +1,101 @@
+"""The wrappers that transforms put on a tensor: who batches it, and who differentiates it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+
+from functx._torch.running import Transform, in_forward_ad, outside_transforms, running_transforms
+
+
+def layers(x: Tensor) -> Iterator[tuple[Transform, Tensor]]:
+    """Each transform that wraps `x`, innermost first, with `x` as that transform sees it.
+
+    Only the wrappers tell whether a tensor is batched or tracked by an outer transform.
+    """
+    kinds = {transform.level: transform for transform in running_transforms()}
+    while _functorch.is_functorch_wrapped_tensor(x):
+        transform = kinds.get(_functorch.maybe_get_level(x))
+        if transform is not None:  # A wrapper can outlive its transform, and is then inert.
+            yield transform, x
+        x = _functorch.get_unwrapped(x)
+
+
+def is_batched(x: Tensor) -> bool:
+    """Whether any running `vmap` batches `x`."""
+    return any(transform.kind == "Vmap" for transform, _ in layers(x))
+
+
+class Derivatives(NamedTuple):
+    """Who is taking derivatives with respect to a tensor."""
+
+    autograd: bool  # `requires_grad`, underneath all transforms
+    levels: set[int]  # the levels of `torch.func` transforms, and 0 for `forward_ad`
+
+
+def derivatives_of(x: Tensor) -> Derivatives:
+    """Who differentiates `x`. Its own attributes speak only of the innermost transform."""
+    recording, stack, levels = torch.is_grad_enabled(), running_transforms(), set()
+    for transform, view in layers(x):
+        inner_transforms = len(stack) - 1 - stack.index(transform)
+        if transform.kind == "Jvp" and _has_tangent(view, inner_transforms):
+            levels.add(transform.level)
+        if transform.kind == "Grad" and recording and view.requires_grad:
+            levels.add(transform.level)
+        # A dual tensor that is made inside `grad` keeps its tangent on that transform's wrapper.
+        if transform.kind == "Grad" and in_forward_ad() and _has_tangent(view, inner_transforms):
+            levels.add(0)
+    x = torch.func.debug_unwrap(x)
+    if in_forward_ad() and _has_tangent(x, inner_transforms=len(stack)):
+        levels.add(0)
+    return Derivatives(recording and x.requires_grad, levels)
+
+
+def _has_tangent(x: Tensor, inner_transforms: int) -> bool:
+    with ExitStack() as suspended:
+        for _ in range(inner_transforms):
+            suspended.enter_context(temporarily_pop_interpreter_stack())
+        return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+
+
+def whole_batch(x: Tensor) -> Tensor:
+    """The plain tensor under all of `x`'s wrappers, with the dims of every `vmap` in front.
+
+    The outermost `vmap` comes first. Use it under `outside_transforms`, for values that carry no
+    derivative: it is how a size that depends on data is read where `.item()` is forbidden.
+    """
+    batch_dims = []
+    while _functorch.is_functorch_wrapped_tensor(x):
+        if _functorch.is_batchedtensor(x):
+            batch_dims.append(_functorch.maybe_get_bdim(x))
+        elif _functorch.is_functionaltensor(x):
+            torch._sync(x)
+        x = _functorch.get_unwrapped(x)
+    with outside_transforms():
+        for done, dim in enumerate(reversed(batch_dims)):
+            x = x.movedim(done + dim, done)
+        return x.detach()
+
+
+def is_legacy_batched(x: Tensor) -> bool:
+    """Whether `x` is batched by `is_grads_batched` or `vectorize`, which use an older `vmap`.
+
+    Such a tensor hides its `requires_grad`, so a custom Function would silently cut its graph.
+    """
+    return _functorch.is_legacy_batchedtensor(x)
+
+
+def version_of(x: Tensor) -> int:
+    """A count of the in-place writes to `x` and its views, which nothing public reveals."""
+    return 0 if x.is_inference() else x._version
+
+
+def is_recorded(x: Tensor) -> bool:
+    """Whether any reverse pass tracks `x`. `requires_grad` speaks for one wrapper only."""
+    while not x.requires_grad and _functorch.is_functorch_wrapped_tensor(x):
+        x = _functorch.get_unwrapped(x)
+    return x.requires_grad

@@ -10,6 +10,6 @@ bench-peers: $(PEERS_VENV)/.installed
 
 $(PEERS_VENV)/.installed: pyproject.toml constraints.txt $(wildcard benchmarks/peers/*.txt)
 	$(PYTHON) -m venv $(PEERS_VENV)
-	$(PEERS_INSTALL) --editable ".[sparse]" --requirement benchmarks/peers/requirements.txt
+	$(PEERS_INSTALL) --editable ".[sparse,models]" --requirement benchmarks/peers/requirements.txt
 	$(PEERS_INSTALL) --no-deps --requirement benchmarks/peers/requirements-no-deps.txt
 	@touch $@

@@ -10,6 +10,8 @@ import subprocess
 import sys
 from typing import Any
 
+import torch
+
 import benchmarks
 from benchmarks.harness import CASES, Case, measure
 
@@ -30,14 +32,23 @@ def rows(case: Case, scale: int, figures: dict[str, Any]) -> list[str]:
     table = []
     for label in baselines:
         ratios = [f"{times[label] / times['functx']:,.2f}×" for times in (one, *rest)]
-        verdict = ""
-        if case.target and scale == 1 and label == (case.against or min(baselines, key=one.get)):
-            met = one[label] / one["functx"] >= case.target
-            verdict = f"{case.target:g}×, {'met' if met else '**missed**'}"
+        judged = scale == 1 and label == (case.against or min(baselines, key=one.get))
+        verdict = verdict_on(case, one, peaks, label) if judged else ""
         theirs = [label, duration(one[label]), megabytes(peaks.get(label))]
         table.append([*own, *theirs, *[*ratios, ""][:2], verdict])
         own = [""] * 4
     return ["| " + " | ".join(row) + " |" for row in table or [own + [""] * 6]]
+
+
+def verdict_on(case: Case, seconds: dict[str, float], peaks: dict[str, int], label: str) -> str:
+    """Each target of `case`, and whether functx meets it against the baseline `label`."""
+    targets = {}
+    if case.target:
+        targets[f"{case.target:.3g}×"] = seconds[label] / seconds["functx"] >= case.target
+    if case.memory_target:
+        met = peaks["functx"] <= case.memory_target * peaks[label]
+        targets[f"{case.memory_target:.3g}× the memory"] = met
+    return "; ".join(f"{text}, {'met' if met else '**missed**'}" for text, met in targets.items())
 
 
 def duration(seconds: float) -> str:
@@ -62,6 +73,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="run the cases whose names contain one of these")
     parser.add_argument("--quick", action="store_true", help="base size and one thread only")
     parser.add_argument("--scale", type=int, help="run only this multiple of the base size")
+    parser.add_argument("--device", default="cpu", type=torch.device, help="such as cuda or mps")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     for module in pkgutil.iter_modules(benchmarks.__path__):
@@ -70,9 +82,10 @@ def main() -> int:
     cores = os.cpu_count() or 1
 
     if options.child:
-        limit_memory()
+        if options.device.type == "cpu":  # CUDA reserves far more address space than it uses.
+            limit_memory()
         threads = [1] if options.quick else [1, cores]
-        print(json.dumps(measure(CASES[options.names[0]], options.scale, threads)))
+        print(json.dumps(measure(CASES[options.names[0]], options.scale, threads, options.device)))
         return 0
 
     chosen = [name for name in CASES if any(part in name for part in options.names or [""])]
@@ -85,7 +98,7 @@ def main() -> int:
         for scale in scales:
             command = [sys.executable, "-m", "benchmarks", name, "--child", f"--scale={scale}"]
             child = subprocess.run(
-                command + ["--quick"] * options.quick,
+                command + [f"--device={options.device}"] + ["--quick"] * options.quick,
                 env=os.environ | CASES[name].environment,
                 capture_output=True,
                 text=True,

@@ -54,7 +54,8 @@ class Case:
         title: The job at its base size.
         build: Makes the `Work` at a multiple of the base size.
         target: The speed-up wanted on one thread at the base size.
-        against: The baseline that the target refers to. By default it is the fastest.
+        memory_target: The largest peak wanted at the base size, as a multiple of the baseline's.
+        against: The baseline that the targets refer to. By default it is the fastest.
         scales: The multiples of the base size to run.
         environment: Variables to set for the process in which all sides run.
     """
@@ -62,6 +63,7 @@ class Case:
     title: str
     build: Callable[[int], Work]
     target: float | None = None
+    memory_target: float | None = None
     against: str | None = None
     scales: tuple[int, ...] = (1, 10)
     environment: dict[str, str] = field(default_factory=dict)
@@ -101,6 +103,19 @@ def check_agreement(got: Any, wanted: Any, tolerance: float, label: str) -> None
             torch.testing.assert_close(
                 x, y, rtol=0, atol=atol, check_dtype=False, msg=lambda m: f"{label}: {m}"
             )
+
+
+def synchronized(side: Side, device: torch.device) -> Side:
+    """`side`, returning only when `device` has finished, so that a clock around it sees all."""
+    if device.type == "cpu":
+        return side
+
+    def finished() -> Any:
+        result = side()
+        torch.get_device_module(device).synchronize()
+        return result
+
+    return finished
 
 
 def time_in_turn(sides: dict[str, Side], budget: float = 4, turn: float = 0.2) -> dict[str, float]:
@@ -148,11 +163,21 @@ def peak_bytes(side: Side) -> int:
     return max(accumulate(changes, initial=0)) + outside_torch
 
 
-def measure(case: Case, scale: int, threads: list[int]) -> dict[str, Any]:
+def peak_device_bytes(side: Side) -> int:
+    """The peak of the accelerator's allocations during one call."""
+    gc.collect()
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    side()
+    return torch.accelerator.max_memory_allocated() - before
+
+
+def measure(case: Case, scale: int, threads: list[int], device: torch.device) -> dict[str, Any]:
     """Check that the sides agree, then take their times and peak memory."""
     torch.manual_seed(0)
     torch.set_num_threads(threads[0])
-    work = case.build(scale)
+    with device:
+        work = case.build(scale)
     result = work.functx()
     for label, side in work.baselines.items():
         wanted = side()
@@ -160,13 +185,16 @@ def measure(case: Case, scale: int, threads: list[int]) -> dict[str, Any]:
             check_agreement(result, wanted, work.tolerance, label)
         del wanted
     result_bytes = sum(x.nbytes for x in tensors_of(result))
+    synchronized(lambda: None, device)()
     del result
     sides = {"functx": work.functx, **work.baselines}
+    sides = {label: synchronized(side, device) for label, side in sides.items()}
     seconds = {}
     for count in threads:
         torch.set_num_threads(count)
         seconds[count] = time_in_turn(sides)
     torch.set_num_threads(threads[0])
-    profiled = sides if work.profile_baselines else {"functx": work.functx}
-    peaks = {label: peak_bytes(side) for label, side in profiled.items()}
+    profiled = sides if work.profile_baselines else {"functx": sides["functx"]}
+    peak = peak_bytes if device.type == "cpu" else peak_device_bytes
+    peaks = {label: peak(side) for label, side in profiled.items()}
     return {"seconds": seconds, "peaks": peaks, "result_bytes": result_bytes, "note": work.note}

@@ -1,11 +1,15 @@
 """Checks and conversions of arguments whose faults show without reading a tensor's values."""
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+
+from functx._core.devices import widest_float
+from functx._core.memory import check_fits
 
 # A tensor, a NumPy array, a number or a nested list. NumPy is optional, so it cannot be named.
 TensorLike: TypeAlias = Any
@@ -43,21 +47,39 @@ def as_tensor(
             shapes = [tuple(item.shape) for item in items]
             raise ValueError(f"{name} holds tensors of shapes {shapes}; give them one shape")
         return torch.stack(items)
+    if isinstance(value, range):
+        check_fits(8 * len(value), device or torch.device("cpu"), name, "pass a shorter range")
+        return torch.arange(len(value), device=device) * value.step + value.start
     if hasattr(value, "__array__") and not torch.compiler.is_compiling():
-        # torch refuses reversed or byte-swapped arrays, and warns about read-only ones.
-        array = value.__array__()
-        value = array.astype(array.dtype.newbyteorder("="), order="C")
+        value = _readable_array(value, name, device)
     try:
         tensor = torch.as_tensor(value, device=device)
         if meets in _DOUBLES and is_inexact(tensor.dtype) and not hasattr(value, "dtype"):
             wide = torch.promote_types(tensor.dtype, torch.float64)
             return torch.as_tensor(value, dtype=wide, device=device)
         return tensor
+    except torch.OutOfMemoryError:
+        raise
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"{name} must be a tensor, a NumPy array or a rectangular list of numbers, "
             f"got {describe(value)}"
         ) from error
+
+
+def _readable_array(value: Any, name: str, device: torch.device | None) -> Any:
+    """A copy, as torch refuses reversed or byte-swapped arrays, and warns about read-only ones."""
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and type(value) is not numpy.ndarray and numpy.ma.is_masked(value):
+        raise TypeError(
+            f"{name} is a masked array, and a tensor would hold the values that it hides; "
+            "pass .filled(value), or drop the masked entries with .compressed()"
+        )
+    array = value.__array__()
+    dtype = array.dtype.newbyteorder("=")
+    if device is not None and widest_float(device) != torch.float64:
+        dtype = {"float64": "float32", "complex128": "complex64"}.get(dtype.name, dtype)
+    return array.astype(dtype, order="C")
 
 
 def as_indices(value: TensorLike, name: str, device: torch.device | None = None) -> Tensor:
@@ -68,6 +90,8 @@ def as_indices(value: TensorLike, name: str, device: torch.device | None = None)
         raise TypeError(
             f"{name} must hold integers, got {describe(indices)}; convert it with .long()"
         )
+    if indices.dtype == torch.uint64:  # Past int64 it must stay out of range, and not wrap to -1.
+        return torch.where(indices.long() < 0, 2**63 - 1, indices.long())
     return indices.long()
 
 

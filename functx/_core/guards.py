@@ -64,7 +64,8 @@ def _check_batch(
 # Not `torch.library.custom_op`, whose first call spends a second importing the compiler.
 _LIBRARY = torch.library.Library("functx", "FRAGMENT")
 _LIBRARY.define(
-    "check(Tensor bad, Tensor culprits, str message, SymInt[] numbers, str error) -> Tensor"
+    "check(Tensor bad, Tensor culprits, str message, SymInt[] numbers, str error) -> Tensor",
+    tags=[torch.Tag.cudagraph_unsafe],  # It reads a value on the host.
 )
 _LIBRARY.impl("check", _check, "CompositeExplicitAutograd")
 _LIBRARY.impl("check", _check_without_values, "Meta")

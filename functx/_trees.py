@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from functx._core import pytree
 from functx._core.checks import (
     TensorLike,
+    accumulation_dtype,
     as_int,
     as_tensor,
     check_dtype,
     describe,
     is_inexact,
 )
+from functx._core.devices import device_of
 from functx._core.guards import checked
 from functx._core.modes import full_precision
 from functx._core.pytree import Skeleton, Tree
@@ -202,7 +204,8 @@ def unravel(flat: TensorLike, /, like: Tree) -> Tree:
 
     Args:
         flat: `[..., P]`. If it has the type that ravelling `like` gives, each leaf gets its own
-            type back. Otherwise all leaves keep the type of `flat`.
+            type back. Otherwise all leaves keep the type of `flat`. An array or a list goes to the
+            device of `like`'s tensors.
         like: A tree or an `Unravel`.
 
     Returns:
@@ -211,6 +214,8 @@ def unravel(flat: TensorLike, /, like: Tree) -> Tree:
     Raises:
         ValueError: If the last dim of `flat` is not P.
     """
+    if not isinstance(flat, Tensor):
+        flat = as_tensor(flat, "flat", device_of(like))
     return _layout_of(like)(flat)
 
 
@@ -350,7 +355,7 @@ def _widen(leaf: Tensor, dtype: torch.dtype, skeleton: Skeleton, position: int) 
     wide = leaf.to(dtype)
     lost = _cast(wide, leaf.dtype) != leaf
     if is_inexact(dtype):  # Converting back is undefined past the integer's range.
-        limits, exact = torch.iinfo(leaf.dtype), _cast(wide, torch.float64)
+        limits, exact = torch.iinfo(leaf.dtype), wide.real.to(accumulation_dtype(wide.real.dtype))
         lost = lost | (exact >= float(limits.max + 1)) | (exact < float(limits.min))
     elif leaf.dtype.is_signed != dtype.is_signed:  # Wrapping around would survive the round trip.
         lost = lost | ((leaf if leaf.dtype.is_signed else wide) < 0)

@@ -1,0 +1,234 @@
+"""A second device, `"sim"`, that holds real values on a CPU build of torch.
+
+Its tensors are plain `torch.Tensor`s on torch's PrivateUse1 backend, so functx takes the paths that
+it would on a GPU. Each operator runs its CPU kernel on the same memory. As on CUDA, mixed devices
+are refused, draws come from the device's own generator, and backward passes run in another thread.
+
+Registering a backend cannot be undone, so only `pytest --device sim` imports this module.
+"""
+
+import threading
+from collections import Counter
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch.utils import backend_registration
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+_generator = torch.Generator()
+_drawing = threading.Lock()
+_observers = []  # functions of (name, args, kwargs), which may count an operator or refuse it
+
+
+class _Backend(backend_registration._DummyBackendModule):
+    def get_rng_state(self, device=None):
+        return _generator.get_state()
+
+    def set_rng_state(self, state, device=None):
+        _generator.set_state(state)
+
+    def manual_seed_all(self, seed):
+        _generator.manual_seed(seed)
+
+    def get_amp_supported_dtype(self):
+        return [torch.float16, torch.bfloat16]
+
+    def synchronize(self, device=None):
+        pass
+
+
+backend_registration._setup_privateuseone_for_python_backend("sim", _Backend())
+DEVICE = torch.device("sim:0")
+
+# Their results' sizes or values must reach the host.
+_SYNCING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
+_SYNCING |= {"_unique", "_unique2", "unique_dim", "unique_consecutive", "repeat_interleave"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}  # They take CPU indices.
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
+_DOUBLES = {torch.float64, torch.complex128}
+_ALLOCATING = {"empty", "empty_strided", "resize_"}
+
+
+@contextmanager
+def observing(observer):
+    """Show each operator that runs on the device to `observer`."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+
+
+@contextmanager
+def counting():
+    """Counts of `"kernels"`, host `"syncs"`, `"uploads"` and `"uploaded bytes"` in the block."""
+    counts = Counter()
+
+    def count(name, args, kwargs):
+        if name == "copy_" and args[0].device != args[1].device:
+            up = args[0].device == DEVICE
+            counts.update({"uploads": 1, "uploaded bytes": args[1].nbytes} if up else {"syncs": 1})
+        elif name not in _ALLOCATING:
+            indices = [i for i in args[1] if i is not None] if name in _INDEXING else []
+            counts["kernels"] += 1
+            counts["syncs"] += (name in _SYNCING and kwargs.get("output_size") is None) or any(
+                i.dtype == torch.bool and i.device == DEVICE for i in indices
+            )
+            counts["uploads"] += sum(i.device != DEVICE for i in indices)
+            counts["uploaded bytes"] += sum(i.nbytes for i in indices if i.device != DEVICE)
+
+    with observing(count):
+        yield counts
+
+
+def like_cuda(name, args, kwargs):
+    """An observer that refuses what CUDA has no kernel for, as torch's OpInfo database lists it."""
+    dtype = args[0].dtype if args and isinstance(args[0], Tensor) else torch.float32
+    exact = not (dtype.is_floating_point or dtype.is_complex)
+    if name in _PRODUCTS and exact:
+        raise NotImplementedError(f"CUDA has no {name} for {dtype}")
+    if name.startswith("scatter_reduce") and args[4] != "sum":
+        if dtype == torch.bool or dtype.is_complex:
+            raise NotImplementedError(f"CUDA has no {name} by {args[4]} for {dtype}")
+        if args[4] == "prod" and torch.are_deterministic_algorithms_enabled():
+            raise RuntimeError(f"CUDA has no deterministic {name} by prod")
+
+
+def like_mps(name, args, kwargs):
+    """An observer that refuses what MPS has no kernel for."""
+    given = [x for x in tree_leaves((args, kwargs)) if getattr(x, "device", DEVICE) == DEVICE]
+    if {getattr(x, "dtype", x) for x in given if isinstance(x, Tensor | torch.dtype)} & _DOUBLES:
+        raise TypeError(f"MPS has no float64, which {name} was given")
+    scatters = name.startswith("scatter_reduce") and args[4] in ("prod", "amin", "amax")
+    if scatters and args[0].dtype == torch.int64:
+        raise RuntimeError(f"MPS has no {name} by {args[4]} for int64")
+
+
+@contextmanager
+def tf32():
+    """Allow TF32, so that the device rounds the operands of its products as tensor cores do."""
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def _rounded_to_tf32(x):
+    if x.dtype != torch.float32 or x.ndim < 2:
+        return x
+    dropped = 23 - 10  # bits of the mantissa
+    bits = x.resolve_neg().contiguous().view(torch.int32)
+    return ((bits + 2 ** (dropped - 1)) >> dropped << dropped).view(torch.float32)
+
+
+def _on_host(x):
+    if x.device != DEVICE:
+        return x
+    host = torch.empty(0, dtype=x.dtype, device="cpu")
+    host.set_(x.untyped_storage().host, x.storage_offset(), x.shape, x.stride())
+    torch._C._set_conj(host, x.is_conj())
+    torch._C._set_neg(host, x.is_neg())
+    return host
+
+
+def _point_at(x, host):
+    """Make the device tensor `x` an alias of `host`."""
+    memory = host.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        memory.data_ptr(), DEVICE, memory.nbytes()
+    )
+    storage.host = memory
+    layout = host.storage_offset(), host.shape, host.stride()
+    return aten.set_.source_Storage_storage_offset.redispatch(_CPU, x, storage, *layout)
+
+
+def _on_device(host):
+    return _point_at(torch._C._acc.create_empty_tensor((0,), host.dtype), host)
+
+
+def _refuse_mixed_devices(name, args, kwargs):
+    checked = (args[0], *args[2:]) if name in _INDEXING else (args, kwargs)
+    for x in tree_leaves(checked):
+        if isinstance(x, Tensor) and x.device != DEVICE and x.ndim > 0:
+            raise RuntimeError(f"{name} expected all tensors on {DEVICE}, and found {x.device}")
+
+
+def _run(op, *args, **kwargs):
+    name = op._schema.name.removeprefix("aten::")
+    with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
+        if name != "copy_":
+            _refuse_mixed_devices(name, args, kwargs)
+        for observer in _observers:
+            observer(name, args, kwargs)
+        owners = {}
+
+        def lend(x):
+            host = _on_host(x)
+            owners[id(host)] = x, host
+            return host
+
+        args, kwargs = tree_map_only(Tensor, lend, (args, kwargs))
+        if name in _PRODUCTS and torch.get_float32_matmul_precision() != "highest":
+            args = tree_map_only(Tensor, _rounded_to_tf32, args)
+        if "device" in kwargs:
+            kwargs["device"] = torch.device("cpu")
+        with _own_generator(torch.Tag.nondeterministic_seeded in op.tags):
+            result = _callable_with(op, args)(*args, **kwargs)
+
+        def give_back(host):
+            if id(host) not in owners:
+                return _on_device(host)
+            x = owners[id(host)][0]
+            resized = (x.shape, x.stride()) != (host.shape, host.stride())
+            return _point_at(x, host) if resized else x
+
+        return tree_map_only(Tensor, give_back, result)
+
+
+def _callable_with(op, args):
+    """A number that torch passes as a tensor reaches Python as a number, for another overload."""
+    if op is aten._efficientzerotensor.default:  # Its result has no memory to share.
+        return aten.zeros.default
+    given = zip(op._schema.arguments, args, strict=False)
+    numbers = any(str(a.type) == "Tensor" and isinstance(x, int | float) for a, x in given)
+    return op.overloadpacket if numbers else op
+
+
+@contextmanager
+def _own_generator(draws):
+    if not draws:
+        yield
+        return
+    with _drawing:
+        outer = torch.get_rng_state()
+        torch.set_rng_state(_generator.get_state())
+        try:
+            yield
+        finally:
+            _generator.set_state(torch.get_rng_state())
+            torch.set_rng_state(outer)
+
+
+def _kernel(op):
+    if op.is_view or op._schema.name == "aten::set_":  # Their CPU kernels touch no values.
+        return lambda *args, **kwargs: op.redispatch(_CPU, *args, **kwargs)
+    return lambda *args, **kwargs: _run(op, *args, **kwargs)
+
+
+def _operators():
+    for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        namespace, _, name = qualified.partition("::")
+        packet, _, overload = name.partition(".")
+        if namespace == "aten":
+            yield getattr(getattr(aten, packet), overload or "default")
+    yield from (aten.copy_.default, aten.convolution.default, aten.convolution_backward.default)
+
+
+_CPU = DispatchKeySet(DispatchKey.CPU)
+_LIBRARY = torch.library.Library("aten", "IMPL")
+for _op in _operators():
+    _LIBRARY.impl(_op, _kernel(_op), "PrivateUse1")

@@ -1,0 +1,153 @@
+"""Watching and repeating the random draws of this thread, on any device.
+
+A draw is seen as an operator. A generator's state cannot tell: other threads advance it too, and
+would get the same numbers twice if it were rewound.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from functx._torch.intercepting import handlers, intercepting, overload_with_generator
+from functx._torch.operators import Operator, name_of, named_arguments, unwatched
+
+# These carry the tag of a random operator, and draw nothing.
+_MISTAGGED = {"aten::_fused_sdp_choice", "aten::_nested_tensor_softmax_with_shape"}
+# Attention, recurrent layers and the like draw nothing if one of these arguments is 0 or False.
+_SWITCHES = ("dropout_p", "dropout", "train", "training")
+_BORROWING = threading.RLock()
+
+
+class Draw(NamedTuple):
+    """A random operator that is about to run."""
+
+    name: str
+    device: torch.device
+    generator: torch.Generator | None  # None for the default one of the device
+
+
+def watching_draws(notice: Callable[[Draw], None]) -> AbstractContextManager[None]:
+    """Call `notice` before each draw in the block. If it raises, nothing is drawn.
+
+    Under `vmap(randomness="error")`, torch raises first. Repeated draws are not noticed.
+    """
+    return intercepting(_Listener(notice=notice))
+
+
+class Draws:
+    """Gives several blocks the same random numbers, and advances each generator only once.
+
+    The nth draw of every block starts from the state in which the first block to get that far found
+    the generator. So the first block draws just what it would without this.
+    """
+
+    def __init__(self) -> None:
+        self._states: list[Tensor] = []
+
+    @contextmanager
+    def repeating(self) -> Iterator[list[Draw]]:
+        """One such block. The list gains each of its draws."""
+        made: list[Draw] = []
+        with intercepting(_Listener(made.append, self._states)):
+            yield made
+
+
+def draw_of(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw | None:
+    """The draw that a call makes, or None if it makes none."""
+    if not _may_draw(op):
+        return None
+    named = named_arguments(op, args, kwargs)
+    switches = (*_SWITCHES, "p") if "dropout" in name_of(op) else _SWITCHES
+    if any(named.get(switch) == 0 for switch in switches):
+        return None
+    devices = [x.device for x in named.values() if isinstance(x, Tensor)]
+    device = torch.device(named.get("device") or (devices[0] if devices else "cpu"))
+    return Draw(name_of(op), device, named.get("generator"))
+
+
+@cache
+def _may_draw(op: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags and name_of(op) not in _MISTAGGED
+
+
+@dataclass
+class _Listener:
+    """One block. The innermost acts for all that are open, since any may dictate the state."""
+
+    notice: Callable[[Draw], None]
+    states: list[Tensor] | None = None
+    count: int = 0
+    passing: bool = False  # An inner block has dealt with the operator that is coming.
+
+    def __call__(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.passing or (draw := draw_of(op, args, kwargs)) is None:
+            return op(*args, **kwargs)
+        blocks = [self, *(handler for handler in handlers() if isinstance(handler, _Listener))]
+        state = _state_to_repeat(draw, blocks)
+        for block in blocks:
+            block.passing = True
+        try:
+            return op(*args, **kwargs) if state is None else _repeat(draw, state, op, args, kwargs)
+        finally:
+            for block in blocks:
+                block.passing = False
+
+
+def _state_to_repeat(draw: Draw, blocks: list[_Listener]) -> Tensor | None:
+    """The state that the innermost repeating block holds. Those inside it record the same."""
+    state, recording = None, []
+    for block in blocks:
+        block.notice(draw)
+        if block.states is not None and draw.device.type != "meta":
+            block.count += 1
+            if block.count <= len(block.states):
+                state = block.states[block.count - 1]
+                break
+            recording.append(block.states)
+    for states in recording:
+        states.append(_get_state(draw) if state is None else state)
+    return state
+
+
+def _repeat(
+    draw: Draw, state: Tensor, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if draw.generator is not None or draw.device.type == "cpu":
+        with unwatched():
+            own = torch.Generator(draw.device).set_state(state)
+        if draw.generator is not None:
+            args = tuple([own if isinstance(a, torch.Generator) else a for a in args])
+            return op(*args, **(kwargs | {"generator": own} if "generator" in kwargs else kwargs))
+        if (overload := overload_with_generator(op)) is not None:
+            return overload(*args, **kwargs | {"generator": own})
+    # The fused kernels of accelerators take no generator, so the default one is borrowed.
+    with _BORROWING:
+        current = _get_state(draw)
+        _set_state(draw.device, state)
+        try:
+            return op(*args, **kwargs)
+        finally:
+            _set_state(draw.device, current)
+
+
+def _get_state(draw: Draw) -> Tensor:
+    with unwatched():
+        if draw.generator is not None:
+            return draw.generator.get_state()
+        if draw.device.type == "cpu":
+            return torch.get_rng_state()
+        return torch.get_device_module(draw.device).get_rng_state(draw.device)
+
+
+def _set_state(device: torch.device, state: Tensor) -> None:
+    with unwatched():
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)

@@ -1,0 +1,45 @@
+"""What intercepting operators assumes of torch's private API."""
+
+import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from functx._torch.intercepting import handlers, intercepting, overload_with_generator
+from functx._torch.operators import name_of
+from functx._torch.running import is_traced
+
+aten = torch.ops.aten
+
+
+def listing(seen):
+    return lambda op, args, kwargs: seen.append(name_of(op)) or op(*args, **kwargs)
+
+
+def test_handlers_nest_and_set_no_process_wide_flag():
+    seen, x = [], torch.ones(2)
+    outer, inner = listing(seen), listing(seen)
+    with intercepting(outer), intercepting(inner):
+        assert handlers() == [inner, outer]
+        assert not is_traced()
+        assert not is_in_torch_dispatch_mode()
+        torch.vmap(torch.sin)(x)
+    assert seen.count("aten::sin") == 2
+    assert not handlers()
+
+
+def test_compiled_code_stays_compiled_and_the_handler_is_not():
+    graphs, seen, x = [], [], torch.ones(2)
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def f(x):
+        return torch.compiler.disable(torch.cos, recursive=False)(x.sin())
+
+    with intercepting(listing(seen)):
+        f(x)
+    assert seen == ["aten::sin", "aten::cos"]
+    assert len(graphs) == 1
+
+
+def test_overloads_that_take_a_generator():
+    assert overload_with_generator(aten.randint.low) is aten.randint.low_generator
+    assert overload_with_generator(aten.bernoulli_.float) is aten.bernoulli_.float
+    assert overload_with_generator(aten.native_dropout.default) is None

@@ -1,7 +1,11 @@
 """A colouring, worked out into what evaluation needs: what to seed, and where each entry lands."""
 
+import copy
+
 import torch
 from torch import Tensor
+
+from functx._sparse.setting import plain_tensors
 
 # Seeds are kept if they hold at most this many numbers per entry, and so no more than the indices.
 _SEEDS_PER_ENTRY = 4
@@ -10,20 +14,18 @@ _SEEDS_PER_ENTRY = 4
 class Plan:
     """How to get every entry of a pattern from one product per colour.
 
-    A *line* is what is seeded: a column for the kind "columns", otherwise a row. The product of a
-    colour is the sum of its lines, and an entry's *place* is its position along its line.
+    The product of a colour is the sum of its rows. For the kind "columns", the matrix that is meant
+    here is the transpose.
 
     Attributes:
         kind: "rows", "columns", or "star" for rows that also use symmetry.
-        colors: `[lines]`, the colour of each line.
+        colors: `[height]`, the colour of each row.
         count: The number of products. An empty pattern takes one too, so that it can be checked.
-        width: The length of a line.
-        lines: `[nnz]`, each entry's line.
-        places: `[nnz]`, each entry's place.
+        width: The length of a row.
+        rows: `[nnz]`, each entry's row index.
+        columns: `[nnz]`, each entry's column index.
         slots: `[nnz]`, where each entry is found in the flattened `[count, width]` products.
-        starts: For each colour, and one more, how many entries have a lower colour.
-        probe: `[lines]`, unequal weights for checking.
-        seeds: `[count + 1, lines]`, each colour's seed and then the probe, or None if too large.
+        probe: `[height]`, unequal weights for checking.
     """
 
     def __init__(
@@ -32,24 +34,52 @@ class Plan:
         self.kind, self.colors = kind, colors
         self.count = int(colors.max()) + 1 if len(colors) else 1
         self.width = shape[0] if kind == "columns" else shape[1]
-        self.lines, self.places = (columns, rows) if kind == "columns" else (rows, columns)
-        self.slots = colors[self.lines] * self.width + self.places
+        self.rows, self.columns = (columns, rows) if kind == "columns" else (rows, columns)
+        self.slots = colors[self.rows] * self.width + self.columns
         if kind == "star":
             _, slot, sharers = self.slots.unique(return_inverse=True, return_counts=True)
-            mirrored = colors[self.places] * self.width + self.lines
+            mirrored = colors[self.columns] * self.width + self.rows
             self.slots = torch.where(sharers[slot] == 1, self.slots, mirrored)
         sizes = self.entry_colors().bincount(minlength=self.count)
-        self.starts: list[int] = [0, *sizes.cumsum(0).tolist()]
+        self._starts: list[int] = [0, *sizes.cumsum(0).tolist()]  # of each colour's entries
         self.probe = uneven(len(colors), colors.device)
-        self.seeds = None
+        self._copies: dict[torch.device, Plan] = {}
+        self._seeds = None
         if self.count * len(colors) <= _SEEDS_PER_ENTRY * len(rows):
-            self.seeds = self.build_seeds(slice(0, self.count + 1), colors.device)
+            self._seeds = self.seeds(slice(0, self.count + 1), torch.float32)
 
-    def build_seeds(self, piece: slice, device: torch.device) -> Tensor:
-        """These rows of `seeds`, in float32."""
-        wanted = torch.arange(piece.start, min(piece.stop, self.count), device=device)
-        seeds = (self.colors.to(device) == wanted[:, None]).float()
-        return torch.cat([seeds, self.probe.to(device)[None]]) if piece.stop > self.count else seeds
+    def on(self, device: torch.device) -> "Plan":
+        """This plan with its tensors on `device`, to which they are sent once."""
+        if device == self.slots.device:
+            return self
+        if device in self._copies:
+            return self._copies[device]
+        moved = copy.copy(self)
+        if torch.compiler.is_compiling():  # A compiled graph does not own what it returns.
+            moved._move(device)
+            return moved
+        with plain_tensors():
+            moved._move(device)
+        self._copies[device] = moved
+        return moved
+
+    def _move(self, device: torch.device) -> None:
+        self.colors, self.probe = self.colors.to(device), self.probe.to(device)
+        self.rows, self.columns = self.rows.to(device), self.columns.to(device)
+        self.slots = self.slots.to(device)
+        self._seeds = None if self._seeds is None else self._seeds.to(device)
+
+    def seeds(self, chunk: slice, dtype: torch.dtype) -> Tensor:
+        """These rows of `[count + 1, height]`: the seed of each colour, and then the probe."""
+        if self._seeds is not None:  # A copy, since a backward pass may write into its cotangent.
+            return self._seeds[chunk].to(dtype, copy=True)
+        wanted = torch.arange(chunk.start, min(chunk.stop, self.count), device=self.colors.device)
+        seeds = (self.colors == wanted[:, None]).to(dtype)
+        return torch.cat([seeds, self.probe.to(dtype)[None]]) if chunk.stop > self.count else seeds
+
+    def entries_in(self, chunk: slice) -> slice:
+        """Where the entries that a chunk of colours gives are, among all sorted by colour."""
+        return slice(self._starts[chunk.start], self._starts[min(chunk.stop, self.count)])
 
     def entry_colors(self) -> Tensor:
         """`[nnz]`, the colour of the product from which each entry is read."""

@@ -1,6 +1,6 @@
 """A call of the user's function, seen as a map from one vector to another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,18 +8,10 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from functx._core import pytree
-from functx._core.checks import as_int, as_tensor, describe
+from functx._core.arguments import FlatFunction
+from functx._core.checks import as_tensor, describe
+from functx._portable import PortableKernels
 from functx._trees import ravel_pytree
-
-Argnums = int | tuple[int, ...]
-
-
-def check_argnums(argnums: Argnums) -> tuple[int, ...]:
-    """`argnums` as a tuple of ints."""
-    listed = argnums if isinstance(argnums, tuple | list) else (argnums,)
-    if not listed:
-        raise ValueError("argnums is empty; give the position of at least one argument")
-    return tuple([as_int(position, "argnums") for position in listed])
 
 
 class Problem:
@@ -28,41 +20,41 @@ class Problem:
     Attributes:
         x: `[n]`, the point.
         dtypes: The types of the leaves of the inputs, and of the outputs once `f` has run.
+        with_aux: Pairs a result with the aux that holds the given tensors, if `f` has one.
     """
 
     def __init__(
         self,
         f: Callable[..., Any],
-        argnums: tuple[int, ...],
+        argnums: Sequence[int],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         has_aux: bool,
     ) -> None:
-        self._f, self._args, self._kwargs, self._has_aux = f, args, kwargs, has_aux
-        self._positions = _positions(argnums, len(args))
+        self._flat = flat = FlatFunction(f, args, kwargs, argnums, has_aux)
+        self.with_aux = flat.with_aux
         self.dtypes: list[torch.dtype] = []
-        for at in self._positions:
+        for at in flat.positions:
             self.dtypes += _real_dtypes(args[at], f"argument {at}", "leave it out of argnums")
-        trees = [args[at] for at in self._positions]
         self._restore = None
-        if len(trees) == 1 and isinstance(trees[0], Tensor):  # Ravelling shows in a small problem.
-            self.x = trees[0].flatten()
+        if len(flat.leaves) == 1 and isinstance(flat.leaves[0], Tensor):
+            self.x = flat.leaves[0].flatten()  # Ravelling would show in a small problem's time.
         else:
-            self.x, self._restore = ravel_pytree(trees)
+            self.x, self._restore = ravel_pytree(flat.leaves)
 
-    def outputs(self, x: Tensor) -> tuple[Tensor, Any]:
-        """The ravelled outputs `[m]` of `f` at `x`, and its auxiliary result or `()`."""
+    def outputs(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The ravelled outputs `[m]` of `f` at `x`, and the tensors of its aux."""
         y, aux = self._output(x)
         return y.flatten(), aux
 
-    def gradient(self, x: Tensor) -> tuple[Tensor, Any]:
+    def gradient(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The gradient `[n]` of `f` at an `x` that is being differentiated, and its aux."""
         if torch.compiler.is_compiling():
             return torch.func.grad(self._scalar, has_aux=True)(x)
         y, aux = self._scalar(x)  # `x` is tracked already, so this spares a level of wrappers.
         return backward(y, x, torch.ones_like(y), create_graph=True), aux
 
-    def _scalar(self, x: Tensor) -> tuple[Tensor, Any]:
+    def _scalar(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         y, aux = self._output(x)
         if y.numel() != 1:
             raise ValueError(
@@ -71,29 +63,16 @@ class Problem:
             )
         return _shaped(y, ()), aux
 
-    def _output(self, x: Tensor) -> tuple[Tensor, Any]:
-        """The result of `f` as one tensor, of any shape, and its aux."""
-        result, aux = self._call(x)
+    def _output(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The result of `f` as one tensor, of any shape, and the tensors of its aux."""
+        restore = self._restore
+        views = [_shaped(x, self._flat.leaves[0].shape)] if restore is None else restore(x)
+        # Copies, so that f may write into its arguments, which views of x would forbid.
+        leaves = [view.clone() for view in views]
+        with PortableKernels():
+            result, aux = self._flat(leaves)
         self.dtypes = self.dtypes + _real_dtypes(result, "the output of f", "use has_aux=True")
         return (result if isinstance(result, Tensor) else ravel_pytree(result)[0]), aux
-
-    def _call(self, x: Tensor) -> tuple[Any, Any]:
-        args = list(self._args)
-        # Copies, so that f may write into its arguments, which views of x would forbid.
-        if self._restore is None:
-            trees = [_shaped(x, args[self._positions[0]].shape).clone()]
-        else:
-            trees = pytree.tree_map(torch.clone, self._restore(x))
-        for at, tree in zip(self._positions, trees, strict=True):
-            args[at] = tree
-        result = self._f(*args, **self._kwargs)
-        if not self._has_aux:
-            return result, ()
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise TypeError(
-                f"with has_aux=True f must return a pair (output, aux), got {describe(result)}"
-            )
-        return result[0], result[1]
 
 
 def backward(y: Tensor, x: Tensor, seed: Tensor, create_graph: bool) -> Tensor:
@@ -112,18 +91,6 @@ def backward(y: Tensor, x: Tensor, seed: Tensor, create_graph: bool) -> Tensor:
 def _shaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Even a view that changes nothing is a step in every backward pass."""
     return x if x.shape == shape else x.view(shape)
-
-
-def _positions(argnums: tuple[int, ...], count: int) -> list[int]:
-    if any(not -count <= at < count for at in argnums):
-        raise IndexError(
-            f"argnums={argnums} is out of range for {count} positional arguments; pass the "
-            "arguments to differentiate by position"
-        )
-    positions = [at % count for at in argnums]
-    if len(set(positions)) < len(positions):
-        raise ValueError(f"argnums={argnums} names an argument twice; name each once")
-    return positions
 
 
 def _real_dtypes(tree: Any, name: str, fix: str) -> list[torch.dtype]:

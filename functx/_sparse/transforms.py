@@ -5,6 +5,7 @@ from typing import Any
 
 import torch  # noqa: F401 (for the examples)
 
+from functx._core.arguments import Argnums, check_argnums
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
 from functx._core.eager import uncompiled
@@ -12,7 +13,7 @@ from functx._core.modes import outside_inference_mode
 from functx._sparse.evaluation import evaluate
 from functx._sparse.matrix import SparseMatrix
 from functx._sparse.pattern import Sparsity
-from functx._sparse.problem import Argnums, Problem, check_argnums
+from functx._sparse.problem import Problem
 from functx._sparse.setting import require_extra
 
 
@@ -164,13 +165,9 @@ def _evaluator(
     def evaluated(*args: Any, **kwargs: Any) -> Any:
         problem = Problem(f, positions, args, kwargs, has_aux)
         found = _detect(problem, purpose) if pattern is None else pattern
-        g = problem.gradient if purpose == "hessian" else problem.outputs
         with outside_inference_mode():
-            values, aux = evaluate(
-                g, problem, found, found._plans[purpose], chunk_size, bool(check)
-            )
-        matrix = SparseMatrix(values, found)
-        return (matrix, aux) if has_aux else matrix
+            values, aux = evaluate(problem, found, purpose, chunk_size, bool(check))
+        return problem.with_aux(SparseMatrix(values, found), aux)
 
     def detected_and_evaluated(*args: Any, **kwargs: Any) -> Any:
         # Each new pattern would compile the products again.

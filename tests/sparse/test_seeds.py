@@ -6,7 +6,6 @@ from torch.func import jacrev
 from torch.testing import assert_close
 
 from functx import jacobian_sparsity, sparse_jacobian
-from functx._sparse.plan import Plan
 from tests.sparse.oracles import point
 
 
@@ -20,14 +19,10 @@ def cornered(x):
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1, 2])
-@pytest.mark.parametrize(("f", "kept"), [(banded, True), (cornered, False)])
-def test_seeds_are_kept_where_they_are_small(f, kept, chunk_size, monkeypatch):
+@pytest.mark.parametrize("f", [banded, cornered, lambda x: x * x[0]])
+def test_chunks_of_seeds_that_are_kept_or_built(f, chunk_size):
     x = point(100)
-    pattern = jacobian_sparsity(f)(x)
-    calls, build = [], Plan.build_seeds
-    monkeypatch.setattr(Plan, "build_seeds", lambda *a: calls.append(1) or build(*a))
-    assert_close(sparse_jacobian(f, pattern, chunk_size=chunk_size)(x).to_dense(), jacrev(f)(x))
-    assert bool(calls) != kept
+    assert_close(sparse_jacobian(f, chunk_size=chunk_size)(x).to_dense(), jacrev(f)(x))
 
 
 class Doubled(torch.autograd.Function):

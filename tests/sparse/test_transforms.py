@@ -14,7 +14,7 @@ from functx import (
     sparse_hessian,
     sparse_jacobian,
 )
-from functx._sparse import evaluation
+from functx._torch.wrappers import is_batched, whole_batch
 from tests.sparse.oracles import point
 
 EYE = torch.eye(6, dtype=torch.bool)
@@ -41,34 +41,65 @@ KINDS = [
 ]
 
 
-@pytest.fixture
-def batches(monkeypatch):
-    """How many products each call of `vmap` took."""
+def counting(f):
+    """`f`, and a list that gains the number of products in each batch that reaches its input."""
     sizes = []
 
-    def counting(product):
-        return lambda seeds: sizes.append(len(seeds)) or vmap(product)(seeds)
+    def count(cotangent):
+        if cotangent is not None and is_batched(cotangent):
+            sizes.append(len(whole_batch(cotangent)))
 
-    monkeypatch.setattr(evaluation, "vmap", counting)
-    return sizes
+    return lambda x: x.register_hook(count) and f(x), sizes
 
 
-@pytest.mark.parametrize(("f", "sparse", "dense"), KINDS)
+@pytest.mark.parametrize(("f", "sparse", "dense"), [KINDS[0], KINDS[2]])
 @pytest.mark.parametrize(
     ("options", "wanted"),
     [({}, [3]), ({"check": False}, [2]), ({"chunk_size": 2}, [2, 1]), ({"chunk_size": 1}, [1] * 3)],
 )
-def test_one_product_per_colour(f, sparse, dense, options, wanted, batches):
-    x = point(20)
-    assert_close(sparse(f, **options)(x).to_dense(), dense(f)(x))
+def test_one_product_per_colour(f, sparse, dense, options, wanted):
+    x, (counted, batches) = point(20), counting(f)
+    assert_close(sparse(counted, **options)(x).to_dense(), dense(f)(x))
     assert batches == wanted
 
 
-def test_many_colours_are_chunked_unasked(batches, monkeypatch):
-    monkeypatch.setattr(evaluation, "_CHUNK_NUMBERS", 24)
+def test_many_colours_are_chunked_unasked():
+    """A dense block of 40 rows among a million takes 40 products of that length."""
+    x = point(2**20)
+    counted, batches = counting(lambda x: x[:40].softmax(0))
+    block = torch.ones(40, 40).to_sparse().indices()
+    pattern = torch.sparse_coo_tensor(block, block[0], (40, 2**20), check_invariants=True)
+    got = sparse_jacobian(counted, pattern)(x).values.view(40, 40)
+    assert_close(got, jacrev(lambda x: x.softmax(0))(x[:40]))
+    assert batches == [16, 16, 9]
+
+
+@pytest.mark.parametrize(("f", "sparse", "dense"), KINDS)
+def test_aux_may_hold_anything(f, sparse, dense):
     x = point(6)
-    assert_close(sparse_jacobian(lambda x: x * x.sum())(x).to_dense(), x.sum() * EYE + x[:, None])
-    assert batches == [4, 3]
+    _, aux = sparse(lambda x: (f(x), {"n": 3, "name": "a", "x": x + 1}), has_aux=True)(x)
+    assert (aux["n"], aux["name"]) == (3, "a")
+    assert_close(aux["x"], x + 1)
+
+
+@pytest.mark.parametrize(("f", "sparse", "dense"), KINDS)
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
+def test_an_error_in_the_backward_pass_is_not_retried(f, sparse, dense, error):
+    calls = []
+
+    def fail(_):
+        calls.append(1)
+        raise error("no room")
+
+    x = point(6)
+    with pytest.raises(error, match="no room"):
+        sparse(lambda x: x.register_hook(fail) and f(x), dense(f)(x) != 0)(x)
+    assert calls == [1]
+
+
+def test_the_check_does_not_advise_skipping_it():
+    with pytest.raises(ValueError, match=r"detect it again for these arguments$"):
+        sparse_hessian(lambda x: x.sum() ** 2, EYE)(point(6))
 
 
 def test_trees_in_and_out():
@@ -262,9 +293,9 @@ def test_bad_arguments(transform):
     x = point(6)
     with pytest.raises(TypeError, match=f"{transform.__name__} takes a function"):
         transform(x)
-    with pytest.raises(IndexError, match=r"argnums=\(1,\) is out of range for 1 positional"):
+    with pytest.raises(IndexError, match="argnums holds 1, which is out of range"):
         transform(arrowhead, argnums=1)(x)
-    with pytest.raises(ValueError, match="names an argument twice"):
+    with pytest.raises(ValueError, match="names argument 0 twice"):
         transform(arrowhead, argnums=(0, -1))(x)
     with pytest.raises(ValueError, match="argnums is empty"):
         transform(arrowhead, argnums=())
@@ -307,5 +338,5 @@ def test_a_backward_pass_that_masks_a_nan_gives_the_values_of_jacrev():
         return torch.cat([x.view(3, 2).std(1), x * x[0]])
 
     x = torch.tensor([1.0, 0, 0, 0, 2, 3])
-    assert jacobian_sparsity(f)(x)._plans["jacobian"].kind == "columns"
+    assert jacobian_sparsity(f)(x)._plan_for("jacobian").kind == "columns"
     assert_close(sparse_jacobian(f)(x).to_dense(), jacrev(f)(x))

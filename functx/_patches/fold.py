@@ -79,9 +79,5 @@ def fold(
         return crop(overlap_add(patches, axes), axes).to(patches.dtype).contiguous()
 
     check_window(window, sizes)
-    return (
-        Blend(window, axes, patches)
-        .share(patches, axes, [0] * len(axes))
-        .to(patches.dtype)
-        .contiguous()
-    )
+    mean = Blend(window, axes, patches).share(patches, axes, [0] * len(axes), [1] * len(axes))
+    return mean.to(patches.dtype).contiguous()

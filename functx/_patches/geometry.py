@@ -129,10 +129,11 @@ def resolve_dims(dim: Any, ndim: int, of: str = "the input") -> list[int]:
     return dims
 
 
-def per_dim(value: Any, count: int, name: str) -> list[int]:
-    """`value` as `count` positive ints."""
-    each = _one_each(value, count, name) if _is_sequence(value) else [value] * count
-    return [as_int(entry, name, minimum=1) for entry in each]
+def per_dim(value: Any, count: int, name: str, minimum: int = 1) -> list[int]:
+    """`value` as `count` ints."""
+    if not _is_sequence(value):
+        return [as_int(value, name, minimum)] * count
+    return [as_int(entry, name, minimum) for entry in one_per_dim(value, count, name)]
 
 
 def as_shape(shape: Any) -> list[int]:
@@ -146,11 +147,13 @@ def check_mode(mode: object) -> None:
         raise ValueError(f"padding_mode must be one of {_MODES}, got {describe(mode)}")
 
 
-def _one_each(values: Any, count: int, name: str, hint: str = "") -> list[Any]:
+def one_per_dim(values: Any, count: int, name: str, hint: str = "") -> list[Any]:
+    if not _is_sequence(values):
+        return [values] * count
     if len(values) != count:
         raise ValueError(
             f"{name}={values} has {len(values)} entries, but dim has {count}; "
-            f"pass one int, or one entry per dim{hint}"
+            f"pass one value, or one entry per dim{hint}"
         )
     return list(values)
 
@@ -158,7 +161,7 @@ def _one_each(values: Any, count: int, name: str, hint: str = "") -> list[Any]:
 def _padding_entries(padding: Any, count: int, nested: bool) -> list[Any]:
     if not _is_sequence(padding) or (not nested and len(padding) != 1):
         return [padding] * count
-    return _one_each(padding, count, "padding", ", nesting pairs as ((before, after), ...)")
+    return one_per_dim(padding, count, "padding", ", nesting pairs as ((before, after), ...)")
 
 
 def _margins(axis: Axis, entry: Any) -> tuple[int, int]:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from functx._core.checks import accumulation_dtype
-from functx._core.memory import on_huge_pages
+from functx._core.memory import check_fits, on_huge_pages
 from functx._patches.geometry import Axis
 from functx._torch.questions import may_be_differentiated, only_autograd
 from functx._torch.running import is_traced
@@ -26,6 +26,9 @@ _LONG_RUN = 4  # Reading a view of shorter runs of adjacent elements costs more 
 def pad(x: Tensor, axes: Sequence[Axis], mode: str) -> Tensor:
     """`F.pad`, along any dims and for any dtype."""
     axes = [axis for axis in axes if axis.padded != axis.extent]
+    if not axes:
+        return x
+    check_extents_fit(x.shape, axes, x, "the padded tensor", "use less padding, or a smaller input")
     if mode != "constant":
         for axis in axes:
             x = take(x, axis.dim, axis.sources(mode, x.device))
@@ -34,7 +37,17 @@ def pad(x: Tensor, axes: Sequence[Axis], mode: str) -> Tensor:
     for axis in axes:
         at = 2 * (x.ndim - 1 - axis.dim)
         margins[at], margins[at + 1] = axis.before, axis.after
-    return F.pad(x, margins) if axes else x
+    return F.pad(x, margins)
+
+
+def check_extents_fit(
+    shape: Sequence[int], axes: Sequence[Axis], like: Tensor, what: str, fix: str
+) -> None:
+    """Refuse a tensor `like` another, of `shape` with its `axes` padded, that cannot be held."""
+    extents = list(shape)
+    for axis in axes:
+        extents[axis.dim] = axis.padded
+    check_fits(math.prod(extents) * like.element_size(), like.device, what, fix, [like])
 
 
 def crop(x: Tensor, axes: Sequence[Axis]) -> Tensor:
@@ -76,6 +89,8 @@ def overlap_add(patches: Tensor, axes: Sequence[Axis]) -> Tensor:
     patches = patches.to(accumulation_dtype(patches.dtype))
     if not axes:
         return patches
+    if all(_is_tiled_exactly(axis) for axis in axes):
+        return _side_by_side(patches, axes)
     if _has_long_runs(patches, axes):
         return _add_disjoint_groups(patches, axes)
     ordered = _in_order(axes)
@@ -111,12 +126,29 @@ class _Extract(torch.autograd.Function):
         return overlap_add(cotangent, ctx.axes).to(cotangent.dtype), None, None
 
 
+def _is_tiled_exactly(axis: Axis) -> bool:
+    """Whether each position lies in just one patch."""
+    abuts = axis.patches == 1 or axis.step == axis.size
+    return abuts and axis.dilation == 1 and axis.patches * axis.size == axis.padded
+
+
+def _side_by_side(patches: Tensor, axes: Sequence[Axis]) -> Tensor:
+    ndim = patches.ndim - len(axes)
+    order, shape = [], list(patches.shape[:ndim])
+    for d in range(ndim):
+        order += [d, *[ndim + at for at, axis in enumerate(axes) if axis.dim == d]]
+    for axis in axes:
+        shape[axis.dim] = axis.padded
+    return patches.permute(order).clone(memory_format=torch.contiguous_format).view(shape)
+
+
 def _has_long_runs(patches: Tensor, axes: Sequence[Axis]) -> bool:
     """Whether a few vectorised additions in place can stand for the scatter."""
-    if is_traced() or may_be_differentiated(patches):
+    if is_traced() or not patches.is_cpu:  # Elsewhere each addition is a kernel to launch.
         return False
     inner, groups = _in_order(axes)[-1], math.prod([axis.overlap for axis in axes])
-    return inner.size >= 16 and inner.dilation == 1 and patches.numel() >= 2**12 * groups
+    long = inner.size >= 16 and inner.dilation == 1 and patches.numel() >= 2**12 * groups
+    return long and not may_be_differentiated(patches)
 
 
 def _add_disjoint_groups(patches: Tensor, axes: Sequence[Axis]) -> Tensor:

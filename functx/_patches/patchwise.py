@@ -1,6 +1,6 @@
 """A function run tile by tile, with its results blended."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,10 @@ from functx._core.checks import (
     named_after,
 )
 from functx._core.chunking import check_chunk_size, chunked
-from functx._patches.geometry import Ints, axes_of, check_mode, entries, per_dim, resolve_dims
-from functx._patches.tiling import Canvas, Tiles, boxes_of
+from functx._patches.canvas import Canvas
+from functx._patches.geometry import Ints, axes_of, check_mode, entries, per_dim
+from functx._patches.resolution import Resolutions, Scale, tiled_dims
+from functx._patches.tiling import Piece, Windows, halo_runs, padded_runs, plan
 from functx._patches.windows import check_window
 from functx._portable import PortableKernels
 
@@ -29,84 +31,125 @@ def patchwise(
     size: Ints,
     step: Ints = 1,
     *,
+    halo: Ints = 0,
+    scale: Scale = 1,
+    valid: bool = False,
     padding_mode: str = "constant",
     window: TensorLike | str | None = None,
     chunk_size: int | None = None,
     progress: bool = False,
 ) -> Callable[[TensorLike], Any]:
-    """Make a function that runs `f` on overlapping tiles of its input and blends the results.
+    """Make a function that runs `f` on tiles of its input and blends the results.
 
     That is `unfold(x, ..., padding="cover")`, then `f` on each tile, then
-    `fold(..., padding="cover", reduce="mean", window=window)`. Unless it is being differentiated,
-    it holds only `chunk_size` tiles at a time.
+    `fold(..., padding="cover", reduce="mean", window=window)`. With a `halo` that covers the reach
+    of a convolutional network, and `size`, `step` and `halo` multiples of its stride, it is `f(x)`.
+    Unless it is being differentiated, it holds only `chunk_size` tiles at a time.
 
     Examples:
         >>> centred = patchwise(lambda tile: tile - tile.mean(), 0, 4, 2)
         >>> centred(torch.arange(6.0))
         tensor([-1.5000, -0.5000, -0.5000,  0.5000,  0.5000,  1.5000])
+        >>> enlarge = torch.nn.ConvTranspose2d(3, 3, 4, stride=2, padding=1)
+        >>> image = torch.randn(3, 50, 37)
+        >>> tiled = patchwise(enlarge, (1, 2), 16, 16, halo=1, scale=2)
+        >>> torch.allclose(tiled(image), enlarge(image), atol=1e-5)
+        True
 
     Args:
-        f: Takes one tile, which is `x` with the named dims cut to `size`. It returns a floating
-            tensor, or a tree of them, that keeps the extents of those dims and may change the
-            others. The tiles of a chunk go through `vmap`; `chunk_size=1` calls `f` directly.
+        f: Takes one tile with its halo: `x` with the named dims cut to `size + 2 * halo`. It
+            returns a floating tensor, or a tree of them, with those extents times `scale`, and may
+            change the other dims. A chunk goes through `vmap`; `chunk_size=1` calls `f` directly.
         dim: One dim, or a tuple of different ones. It refers to the output of `f` as well.
-        size: The extent of a tile: one int, or one per dim.
+        size: The extent of a tile. Like the next three, it is one value or one per dim.
         step: The distance between tiles, at most `size`.
-        padding_mode: How the last tiles are filled past the end of `x`, as in `unfold`.
-        window: The weights of the blend, as in `fold`.
+        halo: Context on both sides of a tile, which `f` sees and which is cut from its result.
+            With a halo no tile is padded, and the last of each dim may have another extent.
+        scale: The output's resolution over the input's. A dict gives it by the key or position of
+            an output, and is 1 for those that it leaves out.
+        valid: Whether `f` drops the halo itself. The result is then `f` of `x` padded by `halo`.
+        padding_mode: How `x` is padded, as in `unfold`: for `valid`, or to fill the last tiles
+            where there is no halo.
+        window: The weights of the blend, as in `fold`. A tensor has the shape of a tile without
+            its halo, at the resolution of the input or of an output.
         chunk_size: How many tiles to run at a time. By default, all.
         progress: Whether to show a bar over the chunks.
 
     Raises:
         TypeError: If `f` returns anything but floating or complex tensors.
-        ValueError: If `step` exceeds `size`, or `f` changes the extent of a tile.
+        ValueError: If `step` exceeds `size`, a length does not scale to a whole number, or `f`
+            returns other extents. The message gives the value that would fit.
     """
     check_callable(f, "patchwise")
     check_mode(padding_mode)
     chunk_size = check_chunk_size(chunk_size)
     count = len(entries(dim))
     sizes, steps = per_dim(size, count, "size"), per_dim(step, count, "step")
+    halos = per_dim(halo, count, "halo", minimum=0)
     if count == 0:
         raise ValueError(f"dim={dim} names no dim to tile; call f itself")
     if any(s > k for s, k in zip(steps, sizes, strict=True)):
         raise ValueError(
             f"step={step} leaves gaps between tiles of size={size}; use a smaller step"
         )
-    check_window(window, sizes)
+    if not isinstance(valid, bool):
+        raise TypeError(f"valid must be True or False, got {describe(valid)}")
+    resolutions = Resolutions(scale, sizes, steps, halos, valid)
+    scaled = [[r.of(k) for r, k in zip(along, sizes, strict=True)] for along in resolutions.all]
+    check_window(window, sizes, *scaled)
+    padded = not (valid or any(halos))
+    # A window that is nearly all halo, or that scales to nothing, may be too small for `f`.
+    shortest = [
+        max([min(halos[d], steps[d]), *[-(-rs[d].unit // rs[d].scaled) for rs in resolutions.all]])
+        for d in range(count)
+    ]
 
     def tiled(x: TensorLike, /) -> Any:
         x = as_tensor(x, "x")
         axes = axes_of(x.shape, dim, sizes, steps, 1, "cover", padding_mode)
-        boxes = boxes_of(axes, chunk_size)
-        tiles = Tiles(x, axes, padding_mode, boxes)
+        runs = [
+            padded_runs(axis) if padded else halo_runs(axis, halos[d], valid, shortest[d])
+            for d, axis in enumerate(axes)
+        ]
+        blocks, chunks = plan(runs, axes, chunk_size)
+        windows = Windows(x, axes, padding_mode, blocks, chunks)
         canvases: list[Canvas] = []
-        with chunked(len(boxes), 1, progress, "patchwise") as parts:
+        forms: list[Any] = []
+
+        def run_and_blend(chunk: Sequence[Piece]) -> pytree.Skeleton:
+            leaves, skeleton = _on_windows(f, windows.read(chunk), direct=chunk_size == 1)
+            extents, form = [run.extent for run in chunk[0].box], []
+            for at, along in enumerate(resolutions.of_outputs(skeleton)):
+                y, name = leaves[at], pytree.leaf_name("the output of f", skeleton, at)
+                dims = tiled_dims(y.shape[1:], dim, extents, along, name)
+                form.append(tuple([-1 if d in dims else n for d, n in enumerate(y.shape[1:])]))
+                if not forms:
+                    canvases.append(Canvas(y, axes, dims, along, window, padded, blocks))
+            if not forms:
+                forms.append((skeleton, form))
+            elif forms[0] != (skeleton, form):
+                raise ValueError(
+                    f"f must return the same tree and shapes for every tile, got {forms[0][1]} "
+                    f"and then {form}, where -1 is a tiled dim"
+                )
+            for canvas, y in zip(canvases, leaves, strict=True):
+                canvas.add(y, chunk)
+            return skeleton
+
+        with chunked(len(chunks), 1, progress, "patchwise") as parts:
             for part in parts:
-                leaves, skeleton = _on_tiles(f, tiles.chunk(part.start), direct=chunk_size == 1)
-                if part.start == 0:
-                    layout = skeleton, [y.shape[1:] for y in leaves]
-                    for position, y in enumerate(leaves):
-                        name = pytree.leaf_name("the output of f", skeleton, position)
-                        dims = _kept_dims(y, dim, sizes, name)
-                        canvases.append(Canvas(y, axes, dims, window, whole=len(boxes) == 1))
-                elif layout != (skeleton, [y.shape[1:] for y in leaves]):
-                    raise ValueError(
-                        f"f must return the same tree and shapes for every tile, got {layout[1]} "
-                        f"and then {[y.shape[1:] for y in leaves]}"
-                    )
-                for canvas, y in zip(canvases, leaves, strict=True):
-                    canvas.add(y, boxes[part.start])
+                skeleton = run_and_blend(chunks[part.start])
         return pytree.unflatten(skeleton, [canvas.finish() for canvas in canvases])
 
     return named_after(f, tiled)
 
 
-def _on_tiles(f: Callable[[Tensor], Any], tiles: Tensor, direct: bool) -> pytree.Flat:
-    """The outputs of `f`, each with a first dim over the tiles."""
+def _on_windows(f: Callable[[Tensor], Any], windows: Tensor, direct: bool) -> pytree.Flat:
+    """The outputs of `f`, each with a first dim over the windows."""
     skeletons = []
 
-    def on_tile(tile: Tensor) -> tuple[Tensor, ...]:
-        result = f(tile)
+    def on_window(window: Tensor) -> tuple[Tensor, ...]:
+        result = f(window)
         leaves, skeleton = pytree.flatten(result)
         for y in leaves or [result]:
             if not (isinstance(y, Tensor) and is_inexact(y.dtype)):
@@ -118,28 +161,11 @@ def _on_tiles(f: Callable[[Tensor], Any], tiles: Tensor, direct: bool) -> pytree
         return tuple(leaves)
 
     if direct:
-        return pytree.Flat([y.unsqueeze(0) for y in on_tile(tiles[0])], skeletons[0])
+        return pytree.Flat([y.unsqueeze(0) for y in on_window(windows[0])], skeletons[0])
     try:
         with PortableKernels():
-            leaves = list(torch.vmap(on_tile, randomness="different")(tiles))
+            leaves = list(torch.vmap(on_window, randomness="different")(windows))
     except RuntimeError as error:
-        if "vmap" not in str(error) and "running_mean" not in str(error):
-            raise
-        raise ValueError(
-            "f cannot run on several tiles under vmap, as when it branches on a tile or runs "
-            "BatchNorm in training mode; pass chunk_size=1 to call it on one tile at a time"
-        ) from error
+        error.add_note("patchwise ran f under vmap; chunk_size=1 calls it directly on each tile")
+        raise
     return pytree.Flat(leaves, skeletons[0])
-
-
-def _kept_dims(results: Tensor, dim: Ints, sizes: list[int], name: str) -> list[int]:
-    """Where the tiled dims are in one output of `f`."""
-    shape, given = tuple(results.shape[1:]), entries(dim)
-    if all(-len(shape) <= d < len(shape) for d in given):
-        dims = resolve_dims(dim, len(shape), of=name)
-        if [shape[d] for d in dims] == sizes:
-            return dims
-    raise ValueError(
-        f"f must keep a tile's extents {tuple(sizes)} along dim={dim}, but {name} has shape "
-        f'{shape}; pad inside f, as a convolution does with padding="same"'
-    )

@@ -15,23 +15,25 @@ from functx._patches.numbers import as_real, factor_dtype
 _NAMED = ("hann", "gaussian")
 
 
-def check_window(window: TensorLike | str | None, sizes: Sequence[int]) -> None:
-    """Refuse an unknown name, or weights that are not shaped like a patch."""
+def check_window(window: TensorLike | str | None, *allowed: Sequence[int]) -> None:
+    """Refuse an unknown name, or weights that have none of the `allowed` shapes."""
     if isinstance(window, str):
         if window not in _NAMED:
             raise ValueError(f"window must be one of {_NAMED} or a tensor, got {window!r}")
-    elif window is not None and list((weights := as_tensor(window, "window")).shape) != list(sizes):
-        raise ValueError(
-            f"window must have the shape {tuple(sizes)} of a patch, got {describe(weights)}; "
-            "give each element of a patch one weight"
-        )
+    elif window is not None:
+        weights = as_tensor(window, "window")
+        if not any(list(weights.shape) == list(sizes) for sizes in allowed):
+            raise ValueError(
+                f"window must have the shape {tuple(allowed[0])} of a patch, got "
+                f"{describe(weights)}; give each element of a patch one weight"
+            )
 
 
 class Blend:
     """Takes the weighted mean of overlapping patches, for all of them or for a box of them.
 
     Attributes:
-        weights: Shaped like a patch, or None where all are 1.
+        weights: Shaped like a patch, or None where they make no difference.
         may_vanish: Whether the weights are the caller's, and so may be 0.
         tables: The factors of each element's total weight, with the axes that each one spans. A
             named window is an outer product, and so is its total.
@@ -39,23 +41,39 @@ class Blend:
 
     def __init__(self, window: TensorLike | str | None, axes: Sequence[Axis], like: Tensor) -> None:
         self.axes, self.may_vanish = axes, not (window is None or isinstance(window, str))
-        if not self.may_vanish:
-            self.tables, weights = [], torch.ones((), dtype=factor_dtype(like), device=like.device)
+        self.uniform = window is None
+        self.weights: Tensor | None = None
+        self.tables: list[tuple[list[int], Tensor]] = []
+        if self.may_vanish:
+            weights = as_real(window, "window", like)
+            bad = ~(weights.isfinite() & (weights >= 0))
+            message = "window must hold finite weights of at least 0, got {value}"
+            self.weights = _resampled(checked(weights, bad, weights, message), axes)
+            self.tables = [(list(range(len(axes))), _table(self.weights, axes))]
+        elif any(axis.overlap > 1 for axis in axes):
+            weights = torch.ones((), dtype=factor_dtype(like), device=like.device)
             for at, axis in enumerate(axes):
                 profile = _profile(window, axis.size, like)
                 self.tables.append(([at], _table(profile, [axis])))
                 weights = weights[..., None] * profile
-            self.weights = None if window is None else weights
-        else:
-            weights = as_real(window, "window", like)
-            bad = ~(weights.isfinite() & (weights >= 0))
-            message = "window must hold finite weights of at least 0, got {value}"
-            self.weights = checked(weights, bad, weights, message)
-            self.tables = [(list(range(len(axes))), _table(self.weights, axes))]
+            self.weights = weights
 
-    def share(self, patches: Tensor, box: Sequence[Axis], firsts: Sequence[int]) -> Tensor:
-        """What the `patches` of a `box`, whose first are numbered `firsts`, add to the mean."""
-        x = crop(overlap_add(patches if self.weights is None else patches * self.weights, box), box)
+    def share(
+        self, patches: Tensor, box: Sequence[Axis], firsts: Sequence[int], merged: Sequence[int]
+    ) -> Tensor:
+        """What the `patches` of a `box`, whose first are numbered `firsts`, add to the mean.
+
+        Along each axis, one of `patches` may stand for `merged` that agree where they overlap.
+        """
+        if self.weights is None:
+            return crop(overlap_add(patches, box), box)
+        if not self.uniform or any(count > 1 for count in merged):
+            weights = self.weights
+            for d, axis in enumerate(self.axes):
+                weights = _added_up(weights, d, axis, merged[d]) if merged[d] > 1 else weights
+                weights = weights.narrow(d, 0, box[d].size)
+            patches = patches * weights
+        x = crop(overlap_add(patches, box), box)
         total = torch.ones((), dtype=factor_dtype(x), device=x.device)
         for spanned, table in self.tables:
             for d, at in enumerate(spanned):
@@ -77,18 +95,31 @@ def _profile(name: str | None, size: int, like: Tensor) -> Tensor:
     return (math.pi * at).cos().square() if name == "hann" else (-32 * at.square()).exp()
 
 
+def _resampled(weights: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """`weights` at the size of a patch: each element takes the weight at its centre."""
+    for d, axis in enumerate(axes):
+        if weights.shape[d] != axis.size:
+            centres = 2 * torch.arange(axis.size, device=weights.device) + 1
+            weights = take(weights, d, centres * weights.shape[d] // (2 * axis.size))
+    return weights
+
+
 # Away from both ends of an axis, the total weight repeats with every step. So a table of the total
 # over `overlap` patches, enough to reach that state, serves an axis of any length.
 
 
 def _table(weights: Tensor, axes: Sequence[Axis]) -> Tensor:
     for d, axis in enumerate(axes):
-        count = axis.overlap
-        extent = count * axis.step + axis.span - 1
-        copies = weights.unsqueeze(-1).transpose(d, -1)
-        copies = copies.expand([count if at == d else -1 for at in range(copies.ndim)])
-        weights = overlap_add(copies, [Axis(d, extent, axis.size, axis.step, axis.dilation, 0, 0)])
+        weights = _added_up(weights, d, axis, axis.overlap)
     return weights
+
+
+def _added_up(weights: Tensor, d: int, axis: Axis, count: int) -> Tensor:
+    """The total of `count` copies of `weights` that are a step apart along their dim `d`."""
+    extent = count * axis.step + axis.span - 1
+    copies = weights.unsqueeze(-1).transpose(d, -1)
+    copies = copies.expand([count if at == d else -1 for at in range(copies.ndim)])
+    return overlap_add(copies, [Axis(d, extent, axis.size, axis.step, axis.dilation, 0, 0)])
 
 
 def _in_table(position: Tensor, axis: Axis) -> Tensor:

@@ -171,5 +171,17 @@ def test_stock_sequence_layers_run_on_tiles():
 
 @pytest.mark.parametrize("f", [lambda t: t if t.sum() > 0 else -t, torch.nn.BatchNorm1d(4)])
 def test_f_that_vmap_refuses_is_pointed_to_single_tiles(f):
-    with pytest.raises(ValueError, match="chunk_size=1"):
+    with pytest.raises(RuntimeError, match="chunk_size=1"):
         patchwise(f, 0, 5, 2)(torch.randn(9, 4))
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, torch.OutOfMemoryError, KeyError])
+def test_an_error_of_f_is_passed_on(kind):
+    error = kind("file vmap_model.pt is corrupt")
+
+    def f(tile):
+        raise error
+
+    with pytest.raises(kind) as caught:
+        patchwise(f, 0, 2)(torch.ones(4))
+    assert caught.value is error

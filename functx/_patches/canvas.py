@@ -1,0 +1,115 @@
+"""Blending what a function returns for each window into one result."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from functx._core.checks import TensorLike
+from functx._patches.geometry import Axis
+from functx._patches.kernels import crop, pad
+from functx._patches.resolution import Resolution
+from functx._patches.tiling import Box, Piece, Run, layouts, windows_in
+from functx._patches.windows import Blend
+from functx._torch.questions import may_be_differentiated
+
+
+class Canvas:
+    """One output, whose tiled dims are `dims`. `first` holds its first results.
+
+    Attributes:
+        axes: The tiles, at the resolution of the output.
+        extents: Those of the result. Unless tiles are padded, the last window decides each.
+        pending: For each block of windows, the results that have yet to be blended.
+    """
+
+    def __init__(
+        self,
+        first: Tensor,
+        axes: Sequence[Axis],
+        dims: Sequence[int],
+        along: Sequence[Resolution],
+        window: TensorLike | str | None,
+        padded: bool,
+        blocks: Sequence[Box],
+    ) -> None:
+        self.along, self.blocks, self.dtype, self.padded = along, blocks, first.dtype, padded
+        self.axes = [
+            Axis(dim, r.of(axis.padded), r.of(axis.size), r.of(axis.step), 1, 0, 0)
+            for dim, axis, r in zip(dims, axes, along, strict=True)
+        ]
+        self.extents = [
+            r.of(axis.extent) if padded else -1 for axis, r in zip(axes, along, strict=True)
+        ]
+        self.blend = Blend(window, self.axes, first)
+        # The backward pass of each write in place would cost the whole canvas.
+        only = len(blocks) == 1 and first.shape[0] == windows_in(blocks[0])
+        self.at_once = only or may_be_differentiated(first)
+        self.pending: list[list[tuple[Tensor, Box]]] = [[] for _ in blocks]
+        self.total: Tensor | None = None
+
+    def add(self, results: Tensor, chunk: Sequence[Piece]) -> None:
+        """Take in the `[windows, *result]` of one chunk."""
+        parts = results.split([windows_in(box) for _, box in chunk])
+        for part, (block, box) in zip(parts, chunk, strict=True):
+            self._note_extents(part, box)
+            self.pending[block].append((part, box))
+        if self.at_once or any(extent < 0 for extent in self.extents):
+            return
+        for waiting in self.pending:
+            for part, box in waiting:
+                self._write(*self._share(part, box))
+        self.pending = [[] for _ in self.blocks]
+
+    def finish(self) -> Tensor:
+        total = self.total
+        for waiting, block in zip(self.pending, self.blocks, strict=True):
+            if waiting:
+                parts = [part for part, _ in waiting]
+                share = self._share(torch.cat(parts) if len(parts) > 1 else parts[0], block)
+                placed = pad(*share, "constant")
+                total = placed if total is None else total + placed
+        assert total is not None
+        return total.to(self.dtype).contiguous()
+
+    def _note_extents(self, results: Tensor, box: Box) -> None:
+        for at, (axis, run) in enumerate(zip(self.axes, box, strict=True)):
+            if not self.padded and run.first + run.windows * run.tiles == axis.patches:
+                last = self._origin(at, run) + (run.windows - 1) * axis.step
+                extent = last + results.shape[1 + axis.dim]
+                if self.extents[at] >= 0 and self.extents[at] != extent:
+                    raise ValueError(
+                        f"the last tiles along dim {axis.dim} must give results of one extent, but "
+                        f"f ends them at {self.extents[at]} and at {extent}"
+                    )
+                self.extents[at] = extent
+
+    def _origin(self, at: int, run: Run) -> int:
+        """Where the result of the first window of `run` starts."""
+        return self.along[at].of(run.start + self.along[at].dropped)
+
+    def _share(self, results: Tensor, box: Box) -> tuple[Tensor, list[Axis]]:
+        """What `box` adds to the result, and the margins that surround it there."""
+        local, margins = [], []
+        for at, (axis, run) in enumerate(zip(self.axes, box, strict=True)):
+            start = run.first * axis.step
+            halo = start - self._origin(at, run)
+            size = (run.tiles - 1) * axis.step + axis.size
+            size = min(size, results.shape[1 + axis.dim] - halo)
+            results = results.narrow(1 + axis.dim, halo, size)
+            length = (run.windows - 1) * axis.step + size
+            inside = min(length, self.extents[at] - start)
+            local.append(Axis(axis.dim, inside, size, axis.step, 1, 0, length - inside))
+            after = self.extents[at] - start - inside
+            margins.append(Axis(axis.dim, inside, 1, 1, 1, start, after))
+        grid = results.unflatten(0, [run.windows for run in box])
+        in_patches, in_windows = layouts(local, grid.ndim)
+        patches = grid.movedim(in_windows, in_patches)
+        firsts, tiles = [run.first for run in box], [run.tiles for run in box]
+        return self.blend.share(patches, local, firsts, tiles), margins
+
+    def _write(self, share: Tensor, margins: Sequence[Axis]) -> None:
+        if self.total is None:
+            self.total = pad(share, margins, "constant")
+        else:
+            crop(self.total, margins).add_(share)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from functx._core import pytree
-from functx._core.checks import as_int, as_tensor, describe, is_inexact, resolve_dim
+from functx._core.checks import as_tensor, describe, is_inexact, resolve_dim
+from functx._core.devices import device_of
 from functx._core.pytree import Tree
 
 Argnums: TypeAlias = int | str | Sequence[int | str] | None
@@ -18,16 +19,6 @@ Argnums: TypeAlias = int | str | Sequence[int | str] | None
 
 class OutputMismatch(ValueError):
     """An output of `f` lacks the deduplicated dim."""
-
-
-def check_argnums(argnums: Argnums) -> tuple[int | str, ...] | None:
-    """`argnums` as None or a tuple of positions and names."""
-    if argnums is None:
-        return None
-    entries = argnums if isinstance(argnums, tuple | list | range) else [argnums]
-    if not entries:
-        raise ValueError("argnums is empty; name at least one argument, or pass None for all")
-    return tuple([e if isinstance(e, str) else as_int(e, "argnums") for e in entries])
 
 
 class Call:
@@ -46,6 +37,7 @@ class Call:
         dim: int | None,
     ) -> None:
         self._f, self._dim, self._positional = f, dim, len(args)
+        self.unit = "values" if dim is None else "rows" if dim == 0 else "slices"
         self._arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
         if argnums is None:
             chosen = [name for name, value in self._arguments.items() if _holds_tensor(value)]
@@ -114,7 +106,8 @@ class Call:
                 f"argument {name!r} is in argnums and must hold a tensor, got {describe(value)}; "
                 "take it out of argnums"
             )
-        return as_tensor(value, f"argument {name!r}")
+        weights = list(self._f.parameters()) if isinstance(self._f, nn.Module) else []
+        return as_tensor(value, f"argument {name!r}", device_of(self._arguments, weights))
 
     def _broadcast(self, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
         tensors = {
@@ -159,9 +152,8 @@ class Call:
                 f"{name} is {describe(y)}, which dedup cannot copy to the duplicates; return "
                 "tensors only (for a transformers model, pass use_cache=False)"
             )
-        given = "values" if self._dim is None else "slices"
         raise OutputMismatch(
-            f"f was given {total} {given}, but {name} has shape {tuple(y.shape)}, not {total} "
+            f"f was given {total} {self.unit}, but {name} has shape {tuple(y.shape)}, not {total} "
             f"along dim {dim}; f must return one result for each, so reduce outside dedup"
         )
 

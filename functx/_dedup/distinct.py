@@ -5,21 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from functx._core.devices import device_of
 from functx._dedup.groups import as_words, find_groups, take_census
-from functx._dedup.spread import batch_first, take_rows
+from functx._dedup.rows import batch_first, take_rows
+from functx._dedup.stops import NeedsAll
 from functx._torch.running import in_transform
 
 _ALWAYS_BELOW = 2**14  # On fewer slices than this, even one repeat is removed.
 
 
-def distinct_slices(keys: list[Tensor]) -> tuple[Tensor, list[Tensor]] | None:
-    """An inverse and the distinct slices of each key, or None if too few repeat for it to pay.
+def distinct_slices(keys: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """An inverse and the distinct slices of each key, or `NeedsAll` if too few repeat to pay.
 
     Under `vmap` the inverse is batched and the slices are not.
     """
     keys = [key.detach() for key in keys]
     inverse, *distinct = _Distinct.apply(*keys) if in_transform() else _Distinct.forward(*keys)
-    return (inverse, distinct) if distinct else None
+    return inverse, distinct
 
 
 class _Distinct(torch.autograd.Function):
@@ -27,13 +29,14 @@ class _Distinct(torch.autograd.Function):
 
     @staticmethod
     def forward(*keys: Tensor) -> tuple[Tensor, ...]:
-        total, words = len(keys[0]), [as_words(key) for key in keys]
+        device = device_of(keys)  # Some may be on the CPU, as the lengths of sequences must be.
+        total, words = len(keys[0]), [as_words(key.to(device)) for key in keys]
         census = take_census(words)
         if total > 1 and not census.few_repeats:
             members, inverse = find_groups(words, census)
             if len(members) < total and (total < _ALWAYS_BELOW or len(members) <= 0.9 * total):
-                return inverse, *[take_rows(key, members).detach() for key in keys]
-        return (keys[0].new_empty(0, dtype=torch.int64),)
+                return inverse, *[take_rows(key, members.to(key.device)).detach() for key in keys]
+        raise NeedsAll("none repeats" if total < _ALWAYS_BELOW else "under a tenth of them repeat")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
@@ -46,7 +49,5 @@ class _Distinct(torch.autograd.Function):
             for key, dim in zip(keys, in_dims, strict=True)
         ]
         inverse, *distinct = _Distinct.apply(*merged)
-        if not distinct:
-            return (inverse,), (None,)
         inverse = inverse.unflatten(0, (info.batch_size, -1))
         return (inverse, *distinct), (0, *[None] * len(distinct))

@@ -6,35 +6,55 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from functx._core.checks import accumulation_dtype, is_inexact
+from functx._core.devices import product_eps
+from functx._core.draws import Draw, watching_draws
 from functx._core.guards import checked
+from functx._core.modes import is_autocast
+from functx._dedup.stops import NeedsAll
 from functx._torch.modules import before_each_module, mixes_the_batch
 
 
 @contextmanager
 def refusing_dependence(
-    f: Callable[..., Any], device: torch.device, allow_random: bool
+    f: Callable[..., Any], allow_random: bool, distinct: bool
 ) -> Iterator[None]:
-    """Raise if `f` takes statistics over its batch or draws from the default generator."""
-    if isinstance(f, nn.Module):
-        for name, module in f.named_modules():
-            _refuse_batch_statistics(module, name)
-    # A function hides its modules, so they are looked at as they run.
-    watching = (
-        nullcontext() if isinstance(f, nn.Module) else before_each_module(_refuse_batch_statistics)
-    )
-    generators = [] if allow_random else _default_generators(device)
-    before = [generator.get_state() for generator in generators]
-    with watching:
+    """Raise before `f` takes statistics over its batch or draws from a default generator.
+
+    Other draws may or may not be one for each slice, so they stop a run on the `distinct` slices.
+    """
+    initializing = False
+
+    def inspect(module: nn.Module, name: str = "") -> None:
+        nonlocal initializing
+        _refuse_batch_statistics(module, name)
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            if distinct:
+                raise NeedsAll(f"{type(module).__name__} is about to draw its first weights")
+            initializing = True
+
+    def notice(draw: Draw) -> None:
+        if draw.generator is None and not initializing:
+            raise ValueError(
+                f"f draws random numbers ({draw.name}), as dropout does in training mode, so "
+                "duplicates would share a draw; call .eval() on the model, or pass "
+                "allow_random=True if sharing is wanted"
+            )
+        if distinct:
+            raise NeedsAll(
+                "f draws from its own generator; allow_random=True would share the draws"
+            )
+
+    is_module = isinstance(f, nn.Module)
+    for name, module in f.named_modules() if isinstance(f, nn.Module) else ():
+        inspect(module, name)
+    with (
+        nullcontext() if is_module else before_each_module(inspect),  # A function hides them.
+        nullcontext() if allow_random else watching_draws(notice),
+    ):
         yield
-    if any(not torch.equal(g.get_state(), old) for g, old in zip(generators, before, strict=True)):
-        for generator, old in zip(generators, before, strict=True):
-            generator.set_state(old)
-        raise ValueError(
-            "f drew random numbers, as dropout does in training mode, so duplicates would share "
-            "a draw; call .eval() on the model, or pass allow_random=True if sharing is wanted"
-        )
 
 
 def check_against_plain(outputs: list[Tensor], plain: list[Tensor]) -> None:
@@ -49,7 +69,7 @@ def check_against_plain(outputs: list[Tensor], plain: list[Tensor]) -> None:
     for got, wanted in zip(outputs, plain, strict=True):
         differs, gap = got != wanted, got
         if is_inexact(wanted.dtype):
-            tolerance = torch.finfo(wanted.dtype).eps ** 0.6
+            tolerance = _tolerance(wanted.dtype, wanted.device)
             wanted = wanted.to(accumulation_dtype(wanted.dtype))
             size, gap = wanted.abs().nan_to_num(0, 0), (got - wanted).abs()
             close = (gap <= tolerance * (size + size.mean())) | (got.isnan() & wanted.isnan())
@@ -69,7 +89,9 @@ def _refuse_batch_statistics(module: nn.Module, name: str = "") -> None:
         )
 
 
-def _default_generators(device: torch.device) -> list[torch.Generator]:
-    if device.type == "cuda":
-        return [torch.default_generator, torch.cuda.default_generators[device.index]]
-    return [torch.default_generator]
+def _tolerance(dtype: torch.dtype, device: torch.device) -> float:
+    """A result can be wider than the products that made it, with TF32 or under autocast."""
+    eps = product_eps(dtype, device)
+    if is_autocast(device) and dtype == torch.float32:
+        eps = torch.finfo(torch.get_autocast_dtype(device.type)).eps
+    return max(torch.finfo(dtype).eps ** 0.6, 4 * eps)

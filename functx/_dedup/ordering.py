@@ -12,7 +12,7 @@ from torch import Tensor
 
 from functx._core.checks import is_inexact
 from functx._dedup.groups import Census, Groups, as_words, find_groups, sorted_groups, take_census
-from functx._dedup.spread import take_rows
+from functx._dedup.rows import take_rows
 
 
 def ordered_groups(

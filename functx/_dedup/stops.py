@@ -1,6 +1,6 @@
-"""Stopping `f` once it does something for which it has to run on everything."""
+"""Stopping `f` once it does something for which it has to run on all slices."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +9,11 @@ from torch.overrides import TorchFunctionMode
 
 from functx._core import pytree
 from functx._core.checks import is_inexact
-from functx._torch.wrappers import layers
+from functx._torch.wrappers import is_recorded, layers
+
+
+class NeedsAll(BaseException):
+    """Says why `f` has to run on all slices. It is no `Exception`, so `f` does not catch it."""
 
 
 def batching_levels(x: Tensor) -> set[int]:
@@ -17,50 +21,59 @@ def batching_levels(x: Tensor) -> set[int]:
     return {transform.level for transform, _ in layers(x) if transform.kind == "Vmap"}
 
 
-class Stopped(BaseException):
-    """Stops `f`. It is no `Exception`, so that `f` does not catch it."""
+class Stops(TorchFunctionMode):
+    """Watches `f` while it runs on distinct values.
 
-
-class StopAtBatch(TorchFunctionMode):
-    """Stop `f` as soon as it reads a tensor that one of these `vmap`s batches.
-
-    From there on every example would do the work for the distinct values of all examples.
+    Args:
+        merged: The levels of the `vmap`s whose examples were searched together. They batch the keys
+            of plain `f`, and not the distinct values.
+        outgrown: Whether there are more distinct values than one example has values.
+        own: The level at which the values require grad, if any. That of plain autograd is 0.
+        forward: Whether forward mode differentiates the values.
     """
 
-    def __init__(self, levels: Collection[int]) -> None:
+    def __init__(self, merged: set[int], outgrown: bool, own: int | None, forward: bool) -> None:
         super().__init__()
-        self._levels = levels
+        self._merged, self._outgrown, self._own, self._forward = merged, outgrown, own, forward
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if any(batching_levels(x).intersection(self._levels) for x in _tensors((args, kwargs))):
-            raise Stopped
-        return func(*args, **(kwargs or {}))
-
-
-class StopAtNoGrad(TorchFunctionMode):
-    """Stop `f` as soon as it computes, under `no_grad`, with a tensor that these levels track.
-
-    Forward mode differentiates such a step, but the slopes are found in reverse mode.
-    """
-
-    def __init__(self, levels: Collection[int]) -> None:
-        super().__init__()
-        self._levels = levels
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        if self._outgrown and any(map(self._is_per_example, _tensors(args, kwargs))):
+            raise NeedsAll("each example of a vmap would work on the values of all the others too")
+        if self._merged and (target := _written(func, args, kwargs or {})) is not None:
+            missing = self._merged - batching_levels(target)
+            if any(missing & batching_levels(x) for x in _tensors(args, kwargs)):
+                raise NeedsAll("f writes a batched tensor into one that the examples would share")
         result = func(*args, **(kwargs or {}))
-        if torch.is_grad_enabled():
-            return result
-        computes = func is Tensor.__setitem__ or any(is_inexact(y.dtype) for y in _tensors(result))
-        views = [layer for x in _tensors((args, kwargs)) for layer in layers(x)]
-        if computes and any(by.level in self._levels and x.requires_grad for by, x in views):
-            raise Stopped
+        if self._forward and not torch.is_grad_enabled():
+            inexact = any(is_inexact(y.dtype) for y in _tensors(result))
+            computes = inexact or func is Tensor.__setitem__
+            if computes and any(map(self._follows_the_values, _tensors(args, kwargs))):
+                raise NeedsAll("f computes under no_grad, which only forward mode differentiates")
         return result
 
+    def _is_per_example(self, x: Tensor) -> bool:
+        """Whether `x` is batched, or gets a gradient for each example."""
+        inside = range(min(self._merged), self._own or 2**31)
+        return any(
+            by.level in self._merged or (by.level in inside and view.requires_grad)
+            for by, view in layers(x)
+        )
 
-def _tensors(tree: pytree.Tree) -> list[Tensor]:
-    return [x for x in pytree.flatten(tree).leaves if isinstance(x, Tensor)]
+    def _follows_the_values(self, x: Tensor) -> bool:
+        if self._own == 0:
+            return is_recorded(x)
+        return any(by.level == self._own and view.requires_grad for by, view in layers(x))
+
+
+def _written(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The tensor that a call changes in place, by torch's naming."""
+    name = getattr(func, "__name__", "")
+    dunder = name.endswith("__")
+    in_place = name.startswith(("__i", "__setitem__")) if dunder else name.endswith("_")
+    return next(iter(_tensors(args, kwargs)), None) if in_place else None
+
+
+def _tensors(*trees: pytree.Tree) -> list[Tensor]:
+    return [x for x in pytree.flatten(trees).leaves if isinstance(x, Tensor)]

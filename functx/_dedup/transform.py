@@ -1,22 +1,29 @@
-"""`dedup` and `Dedup`: find the distinct slices, run `f` on those, and copy the results back."""
+"""`dedup` and `Dedup`: find the distinct slices, run `f` on those, and copy the results back.
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+The mathematics of the last step is in `lift.py`.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from functx._core.arguments import check_argnums
 from functx._core.checks import as_int, check_callable, describe, named_after
 from functx._core.eager import uncompiled
+from functx._core.log import log_slow_path
 from functx._core.pytree import Tree
-from functx._dedup.call import Argnums, Call, OutputMismatch, check_argnums
+from functx._dedup.call import Argnums, Call, OutputMismatch
 from functx._dedup.distinct import distinct_slices
-from functx._dedup.elementwise import to_first_order, under_autograd
+from functx._dedup.elementwise import under_autograd, under_transforms
 from functx._dedup.independence import check_against_plain, refusing_dependence
-from functx._dedup.spread import spread
-from functx._dedup.stops import StopAtBatch, StopAtNoGrad, Stopped, batching_levels
-from functx._torch.running import in_forward_ad, is_exporting, is_traced, running_transforms
+from functx._dedup.lift import lift
+from functx._dedup.stops import NeedsAll, Stops, batching_levels
+from functx._portable import transformable
+from functx._torch.questions import can_read_values
+from functx._torch.running import in_forward_ad, is_exporting, running_transforms
 from functx._torch.wrappers import derivatives_of
 
 
@@ -117,7 +124,8 @@ def _checked_options(
             f"check=True cannot compare the results of a random f, and got {describe(f)} with "
             "allow_random=True; pass only one of the two"
         )
-    return check_argnums(argnums), None if dim is None else as_int(dim, "dim"), allow_random, check
+    argnums = None if argnums is None else check_argnums(argnums, names=True)
+    return argnums, None if dim is None else as_int(dim, "dim"), allow_random, check
 
 
 def _call(*arguments: Any) -> Tree:
@@ -134,14 +142,22 @@ def _run(
     check: bool,
 ) -> Tree:
     call = Call(f, args, kwargs, argnums, dim)
-    device = call.keys[0].device
-    # A recorded graph must be right for other data too, and these others have no values to read.
-    if is_traced() or torch.jit.is_tracing() or device.type == "meta":
+    # A recorded graph must be right for other data too.
+    if not can_read_values(*call.keys) or torch.jit.is_tracing():
+        _log_running_on_all(call, "the call is traced, or its tensors have no values")
         return call.result(call(call.keys))
-    with refusing_dependence(f, device, allow_random):
-        outputs = _deduplicated(call, elementwise=dim is None)
-        if outputs is None:
-            return call.result(call(call.keys))
+
+    def watched(keys: list[Tensor], distinct: bool = True) -> list[Tensor]:
+        with refusing_dependence(f, allow_random, distinct):
+            return call(keys)
+
+    try:
+        outputs = _deduplicated(watched, call.keys, elementwise=dim is None)
+    except NeedsAll as reason:
+        _log_running_on_all(call, str(reason))
+        outputs = None  # Out here, the traceback no longer holds what `f` has computed.
+    if outputs is None:
+        return call.result(watched(call.keys, distinct=False))
     result = call.result(outputs)
     if check:
         # Not under `no_grad`, where some layers compute something else and `f` may not run at all.
@@ -151,57 +167,47 @@ def _run(
     return result
 
 
-def _deduplicated(call: Call, elementwise: bool) -> list[Tensor] | None:
-    """The outputs for all slices, or None where `f` has to run on everything."""
-    derivatives = [derivatives_of(key) for key in call.keys]
+def _deduplicated(
+    f: Callable[[list[Tensor]], list[Tensor]], keys: list[Tensor], elementwise: bool
+) -> list[Tensor]:
+    """`f(keys)`, from one run on their distinct slices. It raises `NeedsAll` if that cannot be."""
+    derivatives = [derivatives_of(key) for key in keys]
     tracked = [at for at, of_key in enumerate(derivatives) if any(of_key)]
     by_autograd = any(of_key.autograd for of_key in derivatives)
     levels = set().union(*[of_key.levels for of_key in derivatives])
-    kinds = {transform.kind for transform in running_transforms()}
-    above_first_order = len(levels) > 1 or (by_autograd and (kinds - {"Vmap"} or in_forward_ad()))
-    if above_first_order or (tracked and not elementwise) or "Functionalize" in kinds:
-        return None
-    found = distinct_slices(call.keys)
-    if found is None:
-        return None
-    inverse, distinct = found
-    costly = len(distinct[0]) > len(inverse)  # Only a vmapped batch has that many.
-    forward_mode = levels - {t.level for t in running_transforms() if t.kind == "Grad"}
+    kinds = {transform.level: transform.kind for transform in running_transforms()}
+    in_derivative = any(kind != "Vmap" for kind in kinds.values())
+    if "Functionalize" in kinds.values():
+        raise NeedsAll("the call is functionalized")
+    if tracked and not elementwise:
+        raise NeedsAll(
+            "they are differentiated, and each needs a backward pass of its own; if they come from "
+            "a layer such as an embedding, move that layer inside dedup"
+        )
+    if by_autograd and (in_derivative or in_forward_ad()):
+        raise NeedsAll("they require grad inside a transform, so the order needed is not known")
 
-    def f(parts: Sequence[Tensor]) -> list[Tensor]:
-        with ExitStack() as stops:
-            if costly:
-                stops.enter_context(StopAtBatch(batching_levels(inverse)))
-            if forward_mode:
-                stops.enter_context(StopAtNoGrad(derivatives_of(parts[0]).levels))
-            return call(_with_real_parts(distinct, tracked, parts))
+    inverse, distinct = distinct_slices(keys)
+    merged, outgrown = batching_levels(inverse), len(distinct[0]) > len(inverse)
+    forward = any(kinds.get(level) != "Grad" for level in levels)
 
-    try:
-        if not tracked:
-            return [spread(y, inverse) for y in f([])]
-        path = under_autograd if by_autograd else to_first_order
-        return path(f, _real_parts(call.keys, tracked), _real_parts(distinct, tracked), inverse)
-    except Stopped:
-        return None
-    except OutputMismatch:
-        if len(distinct[0]) == 1:  # A `squeeze()` in `f` drops a batch of one.
-            return None
-        raise
+    def evaluate(values: list[Tensor], own: int | None) -> list[Tensor]:
+        inputs = dict(enumerate(distinct)) | dict(zip(tracked, values, strict=True))
+        try:
+            with Stops(merged, outgrown, own, forward) if merged or forward else nullcontext():
+                return (transformable(f) if tracked else f)(list(inputs.values()))
+        except OutputMismatch:
+            if len(distinct[0]) == 1:
+                raise NeedsAll("f drops a batch of one, as squeeze() does") from None
+            raise
 
-
-def _real_parts(keys: list[Tensor], chosen: list[int]) -> list[Tensor]:
-    """The chosen keys, a complex one as two, since `f` need not be holomorphic."""
-    parts: list[Tensor] = []
-    for at in chosen:
-        parts += [keys[at].real, keys[at].imag] if keys[at].is_complex() else [keys[at]]
-    return parts
+    if not tracked:
+        return [lift([y], inverse.to(y.device)) for y in evaluate([], None)]
+    chosen = [keys[at] for at in tracked], [distinct[at] for at in tracked]
+    if in_derivative:
+        return under_transforms(evaluate, *chosen, inverse, order=len(levels))
+    return under_autograd(evaluate, *chosen, inverse, backward=by_autograd)
 
 
-def _with_real_parts(
-    keys: list[Tensor], chosen: list[int], parts: Sequence[Tensor]
-) -> list[Tensor]:
-    keys, remaining = list(keys), iter(parts)
-    for at in chosen:
-        part = next(remaining)
-        keys[at] = torch.complex(part, next(remaining)) if keys[at].is_complex() else part
-    return keys
+def _log_running_on_all(call: Call, reason: str) -> None:
+    log_slow_path("dedup runs f on all %s %s: %s", len(call.keys[0]), call.unit, reason)

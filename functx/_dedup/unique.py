@@ -11,7 +11,7 @@ from functx._core.eager import uncompiled
 from functx._core.guards import checked
 from functx._dedup.groups import as_words, take_census
 from functx._dedup.ordering import hashing_pays, ordered_groups, padded_groups
-from functx._dedup.spread import NoDerivative, collect, per_row, take_rows
+from functx._dedup.rows import per_row, sum_rows, take_rows
 from functx._torch.questions import may_be_differentiated
 from functx._torch.running import is_traced, outside_transforms
 from functx._torch.wrappers import is_batched, whole_batch
@@ -112,7 +112,7 @@ def _unique(
         values = rows.new_zeros(len(index), *rows.shape[1:])
     if tracked:
         values = _as_mean_of_occurrences(values, rows, inverse, counts)
-        values = NoDerivative.apply(values, _SPLIT_GRADIENT) if guarded else values
+        values = _NoDerivative.apply(values) if guarded else values
     if size is not None:
         values = torch.where(per_row(index >= 0, values), values, _filler(fill_value, x))
 
@@ -132,8 +132,30 @@ def _as_mean_of_occurrences(
         return torch.complex(real, _as_mean_of_occurrences(values.imag, rows.imag, inverse, counts))
     # `inf - inf` is not zero, but the mean of equal infinities is already their value.
     terms = torch.where(rows.isfinite(), rows.detach() - rows, rows)
-    mean = (collect(terms, inverse, len(values)) / per_row(counts.clamp(min=1), values)).to(rows)
+    mean = (sum_rows(terms, inverse, len(values)) / per_row(counts.clamp(min=1), values)).to(rows)
     return torch.where(values.isfinite(), values - mean, mean)
+
+
+class _NoDerivative(torch.autograd.Function):
+    """A copy that raises when it is differentiated."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def setup_context(*_: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise ValueError(_SPLIT_GRADIENT)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> Any:
+        raise ValueError(_SPLIT_GRADIENT)
 
 
 def _are_mostly_distinct_integers(values: Tensor) -> bool:

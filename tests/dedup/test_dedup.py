@@ -15,7 +15,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from functx import Dedup, dedup, params_of, scale_grad
-from functx._dedup import slopes
+from tests.dedup.operands import largest_operands
+from tests.paths import only_fast_paths, slow_paths
 
 X = torch.tensor([2.0, 5.0, 2.0, 3.0, 2.0], dtype=torch.float64)
 BATCH = torch.stack([X, X.flip(0) + 1])  # 2, 3, 4, 5 and 6
@@ -90,7 +91,8 @@ def twice(f, x):
         (lambda f: vmap(jacfwd(f))(BATCH), 5),
         (lambda f: jacfwd(jacfwd(lambda s: s * s * f(X + 0)))(X[0]), 3),
         (lambda f: torch.compile(f, backend="aot_eager")(X), 3),
-        (lambda f: jacrev(jacrev(f))(X), 5),  # above first order
+        (lambda f: jacrev(jacrev(f))(X), 3),
+        (lambda f: grad(total(f))(X.clone().requires_grad_()), 5),
     ],
 )
 def test_how_many_values_f_sees(run, seen):
@@ -149,23 +151,32 @@ def test_a_tenth_of_repeats_is_always_found(layout, size):
     assert spy.seen == [len(values)]
 
 
-def test_distinct_input_is_not_searched(monkeypatch):
-    monkeypatch.setattr("functx._dedup.distinct.find_groups", None)
+def test_distinct_input_is_not_searched():
     x = torch.arange(100_000.0)
-    assert torch.equal(dedup(torch.neg)(x), -x)
+    with largest_operands() as sizes, slow_paths() as reasons:
+        y = dedup(torch.neg)(x)
+    assert torch.equal(y, -x)
+    assert reasons == ["dedup runs f on all 100000 values: under a tenth of them repeat"]
+    assert {name for name, size in sizes.items() if size > 20_000} == {"aten::neg"}
 
 
-def test_wide_outputs_take_few_backward_passes(monkeypatch):
-    monkeypatch.setattr(slopes, "_column_by_column", None)
-    net = nn.Sequential(nn.Linear(1, 16), nn.SiLU(), nn.Linear(16, 64))
-    spy = Spy(lambda t: net(t[:, None]))
+def test_wide_outputs_take_few_backward_passes():
+    net, passes = nn.Sequential(nn.Linear(1, 16), nn.SiLU(), nn.Linear(16, 64)), []
+
+    def f(t):
+        t.register_hook(passes.append)
+        return net(t[:, None])
+
     x = X.float().requires_grad_()
     for run in (
         lambda f: torch.autograd.grad(f(x).square().sum(), x),
         lambda f: jacrev(f)(x.detach()),
     ):
-        assert_close(run(dedup(spy)), run(spy.f))
-    assert spy.seen == [3, 3]
+        wanted = run(f)
+        passes.clear()
+        with only_fast_paths():
+            assert_close(run(dedup(f)), wanted)
+        assert len(passes) <= 3
 
 
 @pytest.mark.parametrize("tracked", [False, True])
@@ -327,7 +338,7 @@ def test_infinite_tangent_stops_where_f_is_flat():
 @pytest.mark.parametrize("outer", [jacfwd, jacrev])
 @pytest.mark.parametrize("inner", [jacfwd, jacrev])
 @pytest.mark.parametrize("first", [0, 1])
-def test_slope_of_zero_keeps_its_mixed_derivative(outer, inner, first):
+def test_derivative_of_zero_keeps_its_mixed_derivative(outer, inner, first):
     spy, w = Spy(lambda x, w: (w * x).sin()), X.new_zeros(())
     got, wanted = (outer(inner(f, first), 1 - first)(X, w) for f in (dedup(spy, 0), spy.f))
     assert_close(got, wanted)

@@ -5,13 +5,15 @@ import math
 
 import pytest
 import torch
-from torch.func import functionalize, grad, jacfwd, jvp, linearize, vmap
+from torch.func import functionalize, grad, jacfwd, jacrev, jvp, linearize, vmap
 from torch.testing import assert_close
 
 from functx import Dedup, dedup
 from tests import nesting
+from tests.paths import only_fast_paths
 
 X = torch.tensor([0.5, -1.0, 0.5, 2.0, -1.0, 0.5], dtype=torch.float64)
+LONG = X.repeat(3)  # One example has more values than three vmaps have distinct ones.
 W = torch.tensor([0.7, -0.4], dtype=torch.float64)
 
 
@@ -20,15 +22,38 @@ def both(make):
     return make(dedup), make(lambda f, *args, **options: f)
 
 
+def assert_lawful_and_deduplicated(f, plain, *args, **options):
+    """Running on all values would compare `f` with itself, so every stack must deduplicate."""
+    with only_fast_paths():
+        nesting.assert_lawful(f, plain, *args, finite_diff=False, **options)
+    nesting.assert_finite_differences(f, *args, **options)  # Its steps leave no repeats.
+
+
+@pytest.mark.parametrize("dim", [None, 0])
+def test_which_stacks_deduplicate(dim):
+    """Values do in all 85 stacks. Rows do unless they are differentiated."""
+    steps = {"vmap": vmap, "grad": grad, "jacrev": jacrev, "jacfwd": jacfwd}
+    stacks = [s for n in range(4) for s in itertools.product(steps, repeat=n)]
+    seen, deduplicated = [], []
+    for stack in stacks:
+        g = dedup(lambda v: seen.append(len(v)) or v.sin(), dim=dim)
+        for name in stack:
+            g = steps[name](lambda x, g=g: g(x).sum())
+        g(torch.ones(*[2] * stack.count("vmap"), 3))
+        deduplicated += [stack] * (seen == [1])
+        seen.clear()
+    assert deduplicated == [s for s in stacks if dim is None or set(s) <= {"vmap"}]
+
+
 def test_elementwise():
-    nesting.assert_lawful(*both(lambda d: d(lambda x: x.sin() * x.exp())), X.view(2, 3))
+    assert_lawful_and_deduplicated(*both(lambda d: d(lambda x: x.sin() * x.exp())), X.view(2, 3))
 
 
 def test_closed_over_tensor():
     def make(d):
         return lambda x, w: d(lambda v: torch.sin(w[0] * v) * w[1] + v * v)(x)
 
-    nesting.assert_lawful(*both(make), X, W)
+    assert_lawful_and_deduplicated(*both(make), LONG, W)
 
 
 def test_several_keys_and_a_tree_of_outputs():
@@ -41,14 +66,14 @@ def test_several_keys_and_a_tree_of_outputs():
         return lambda x, n, y: d(f)(x, n=n, y=y)
 
     n = torch.tensor([1, 2, 1, 1, 3, 1])
-    nesting.assert_lawful(*both(make), X, n, torch.full((2, 1), 0.25).double())
+    assert_lawful_and_deduplicated(*both(make), X, n, torch.full((2, 1), 0.25).double())
 
 
 def test_wide_output_of_parameters():
     def make(d):
         return lambda x, w: d(lambda v: torch.cat([v[:, None] * w, (v[:, None] * w).exp()], 1))(x)
 
-    nesting.assert_lawful(*both(make), X, W)
+    assert_lawful_and_deduplicated(*both(make), LONG, W)
 
 
 def test_complex_keys_and_outputs():
@@ -64,20 +89,23 @@ def test_rows(dim):
     def f(x, w):
         return (x.movedim(dim, 0) * w).sin().cumsum(1).movedim(0, dim)
 
-    rows = torch.stack([X, X * X], 1).movedim(0, dim)
-    nesting.assert_lawful(*both(lambda d: d(f, 0, dim=dim)), rows, W)
+    rows = torch.stack([LONG, LONG * LONG], 1).movedim(0, dim)
+    pair = both(lambda d: d(f, 0, dim=dim))
+    assert_lawful_and_deduplicated(*pair, rows, W, wrt=[1])
+    nesting.assert_nests(*pair, rows, W, depth=2)
+    nesting.assert_autograd(*pair, rows, W)
 
 
 def test_rows_of_ids_with_only_the_parameters_differentiated():
     def make(d):
         return lambda ids, table: d(lambda i: (table[i].prod(1) * 3).sin(), dim=0)(ids)
 
-    ids = torch.tensor([[0, 1], [2, 2], [0, 1], [0, 1], [1, 0]])
-    nesting.assert_lawful(*both(make), ids, torch.tensor([0.5, -1.0, 2.0]).double())
+    ids = torch.tensor([[0, 1], [2, 2], [0, 1], [0, 1], [1, 0]]).repeat(3, 1)
+    assert_lawful_and_deduplicated(*both(make), ids, torch.tensor([0.5, -1.0, 2.0]).double())
 
 
 def test_module():
-    nesting.assert_lawful(Dedup(torch.exp), torch.exp, X)
+    assert_lawful_and_deduplicated(Dedup(torch.exp), torch.exp, X)
 
 
 def test_dedup_inside_dedup():
@@ -125,6 +153,16 @@ def test_infinite_second_derivative_stays_out_of_the_first():
         check(*both(make), X.relu(), W)
     got, wanted = (grad(lambda *a, g=g: g(*a).sum(), (0, 1))(X.relu(), W) for g in both(make))
     assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("power", [1.5, 2.5, 3.5, 4.5])
+def test_infinite_derivatives_stay_out_of_the_lower_orders(power):
+    def make(d):
+        return lambda x, w: d(lambda v: (w[0] * v) ** power)(x).sum()
+
+    for outer in (jacrev, jacfwd):
+        got, wanted = (outer(grad(g, (0, 1)), (0, 1))(X.relu(), W) for g in both(make))
+        assert_close(got, wanted, equal_nan=True)
 
 
 def test_second_order_autograd_around_vmap():
@@ -230,7 +268,7 @@ def test_wide_output_whose_backward_partly_leaves_torch():
     assert_close(gradient(dedup(f)), gradient(f))
 
 
-def test_slopes_of_zero():
+def test_derivatives_of_zero():
     def make(d):
         return lambda x, w: d(lambda v: (v * w[0]).relu().sin() + (v - 2).square() * (v > 1))(x)
 

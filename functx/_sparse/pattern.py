@@ -3,13 +3,16 @@
 import sys
 from array import array
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from functx._core.checks import as_tensor, describe
+from functx._sparse.indices import Indices
 from functx._sparse.plan import Plan
 from functx._sparse.setting import check_dense_fits, check_entries, plain_tensors, require_extra
+from functx._torch.constants import while_tracing
 from functx._torch.wrappers import whole_batch
 
 _FORMAT = 1  # of a pickled Sparsity
@@ -19,7 +22,7 @@ class Sparsity:
     """The entries of an `[m, n]` matrix that may be nonzero, in row-major order, with colours.
 
     `jacobian_sparsity` and `hessian_sparsity` detect one. It never changes, equals any other with
-    the same entries, and is pickled with its colouring.
+    the same entries, and is pickled with its colouring, which is worked out when first needed.
 
     Examples:
         >>> pattern = Sparsity(torch.ones(6, 6, dtype=torch.bool).tril(1).triu(-1))
@@ -36,20 +39,30 @@ class Sparsity:
     """
 
     def __init__(self, pattern: Any, /) -> None:
-        self._start(pattern, "jacobian")
+        self._start(*_entries_of(pattern))
+        self._color("jacobian")
+
+    @classmethod
+    def _of(cls, shape: tuple[int, int], rows: Tensor, columns: Tensor) -> "Sparsity":
+        """From the row and column indices of distinct entries in row-major order."""
+        self = cls.__new__(cls)
+        self._start(shape, rows, columns)
+        return self
 
     @classmethod
     def _colored_for(cls, pattern: Any, purpose: str) -> "Sparsity":
-        self = cls.__new__(cls)
-        self._start(pattern, purpose)
+        self = cls._of(*_entries_of(pattern))
+        self._purpose = purpose
+        self._color(purpose)
         return self
 
-    def _start(self, pattern: Any, purpose: str) -> None:
-        require_extra()
-        self._shape, self._rows, self._columns = _entries_of(pattern)
-        self._purpose = purpose
+    def _start(self, shape: tuple[int, int], rows: Tensor, columns: Tensor) -> None:
+        self._shape, self._rows, self._columns = shape, rows, columns
+        self._indices = Indices(rows, columns)
+        self._purpose = "jacobian"  # of the colouring that is shown and pickled
         self._plans: dict[str, Plan] = {}
-        self._plan_for(purpose)
+        # The patterns of sums, products and so on, by operation and by second operand.
+        self._results: dict[str, WeakKeyDictionary[Sparsity, Any]] = {}
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -64,7 +77,7 @@ class Sparsity:
     @property
     def num_colors(self) -> int:
         """The number of products that it takes to evaluate all entries."""
-        return self._plans[self._purpose].count if self.nnz else 0
+        return self._plan_for(self._purpose).count if self.nnz else 0
 
     def to_dense(self) -> Tensor:
         """The pattern as a boolean `[m, n]` tensor on the CPU."""
@@ -72,9 +85,14 @@ class Sparsity:
         dense = self._rows.new_zeros(self._shape, dtype=torch.bool)
         return dense.index_put_((self._rows, self._columns), dense.new_ones(()))
 
+    def to_scipy(self) -> Any:
+        """A copy as a boolean `scipy.sparse.csr_array`."""
+        with plain_tensors():
+            return self._to_scipy(torch.ones(self.nnz, dtype=torch.bool))
+
     def _entries(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each entry's row, column and colour, as int64 tensors `[nnz]` on the CPU."""
-        return self._rows, self._columns, self._plans[self._purpose].entry_colors()
+        return self._rows, self._columns, self._plan_for(self._purpose).entry_colors()
 
     def _row_starts(self) -> Tensor:
         """`[m + 1]`, the row pointers of the CSR format."""
@@ -82,22 +100,26 @@ class Sparsity:
 
     def _plan_for(self, purpose: str) -> Plan:
         """The plan for "jacobian", "hessian" or "rows", which is coloured when first wanted."""
+        self._color(purpose)
+        return self._plans[purpose]
+
+    @while_tracing
+    def _color(self, purpose: str) -> None:
         if purpose not in self._plans:
-            require_extra()
+            matrix = self.to_scipy()
             from functx._sparse.coloring import color
 
             with plain_tensors():
-                kind, colors = color(self._to_scipy(), purpose)
-                self._plans[purpose] = self._plan(kind, torch.from_numpy(colors))
-        return self._plans[purpose]
+                kind, colors = color(matrix, purpose)
+                self._keep_colors(purpose, kind, torch.from_numpy(colors))
 
-    def _plan(self, kind: str, colors: Tensor) -> Plan:
-        return Plan(self._shape, self._rows, self._columns, kind, colors)
+    def _keep_colors(self, purpose: str, kind: str, colors: Tensor) -> None:
+        self._plans[purpose] = Plan(self._shape, self._rows, self._columns, kind, colors)
 
-    def _to_scipy(self, values: Tensor | None = None) -> Any:
+    def _to_scipy(self, values: Tensor) -> Any:
+        require_extra()
         from scipy.sparse import csr_array
 
-        values = torch.ones_like(self._rows, dtype=torch.bool) if values is None else values
         parts = (values, self._columns, self._row_starts())
         # SciPy's direct solvers take only 32-bit indices, and some of its methods work in place.
         index = "int32" if max(self._shape) < 2**31 else "int64"
@@ -120,8 +142,11 @@ class Sparsity:
     def __repr__(self) -> str:
         return f"Sparsity(shape={self._shape}, nnz={self.nnz}, num_colors={self.num_colors})"
 
+    def __deepcopy__(self, _: Any) -> "Sparsity":
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
-        plan = self._plans[self._purpose]
+        plan = self._plan_for(self._purpose)
         with plain_tensors():
             return {
                 "format": _FORMAT,
@@ -140,14 +165,15 @@ class Sparsity:
                 f"formats up to {_FORMAT}; upgrade functx"
             )
         with plain_tensors():
-            self._shape, self._purpose = state["shape"], state["purpose"]
-            self._rows = torch.repeat_interleave(_from_bytes(state["row_starts"]).diff())
-            self._columns = _from_bytes(state["columns"])
-            self._plans = {self._purpose: self._plan(state["kind"], _from_bytes(state["colors"]))}
+            rows = torch.repeat_interleave(_from_bytes(state["row_starts"]).diff())
+            self._start(state["shape"], rows, _from_bytes(state["columns"]))
+            self._purpose = state["purpose"]
+            self._keep_colors(self._purpose, state["kind"], _from_bytes(state["colors"]))
 
 
 def _entries_of(pattern: Any) -> tuple[tuple[int, int], Tensor, Tensor]:
-    """The shape of anything that stands for a pattern, and its sorted rows and columns."""
+    """The shape of anything that stands for a pattern, and its sorted row and column indices."""
+    require_extra()
     from scipy.sparse import csr_array, issparse
 
     if isinstance(pattern, Sparsity):
@@ -164,6 +190,9 @@ def _entries_of(pattern: Any) -> tuple[tuple[int, int], Tensor, Tensor]:
         if isinstance(pattern, Tensor):
             return shape, *_entries_of_tensor(pattern)
         check_entries(pattern.nnz)
+        if pattern.format == "dia":  # Its conversion drops the zeros that it stores.
+            pattern = pattern.astype(bool)
+            pattern.data[...] = True
         matrix = csr_array(pattern)
         if not matrix.has_canonical_format:
             matrix = matrix.copy()

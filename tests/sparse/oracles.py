@@ -31,3 +31,8 @@ def ever_nonzero(dense, f, shape, until=None, points=400):
         if count >= 3 and (until is None or seen[until].all()):
             break
     return seen
+
+
+def filled(mask, values):
+    """The dense matrix that has `values` `[..., nnz]` where `mask` is true."""
+    return values[..., mask.flatten().cumsum(0) - 1].unflatten(-1, mask.shape) * mask

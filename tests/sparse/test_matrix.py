@@ -82,8 +82,6 @@ def test_bad_use():
         matrix @ point(5)
     with pytest.raises(ValueError, match=r"operand of @ must have shape \[3\]"):
         point(3, 4) @ matrix
-    with pytest.raises(TypeError, match="one dense operand"):
-        matrix @ matrix
     with pytest.raises(ValueError, match=r"SciPy holds one matrix.*\(2, 3, 4\)"):
         pair(2)[0].to_scipy()
     for convert in (SparseMatrix.to_scipy, SparseMatrix.to_sparse_csr):

@@ -39,7 +39,7 @@ def arrowhead(x):
         lambda mask: mask.float().to_sparse_csc(),
         lambda mask: scipy.sparse.csc_matrix(mask.numpy()),
         lambda mask: scipy.sparse.lil_array(mask.numpy()),
-        lambda mask: scipy.sparse.dia_array(mask.numpy()),
+        lambda mask: Sparsity(mask).to_scipy(),
     ],
 )
 def test_forms_of_a_pattern(convert):
@@ -58,6 +58,12 @@ def test_stored_zeros_count_and_repeats_merge():
     ):
         assert Sparsity(pattern).to_dense().tolist() == [[False, True], [True, False]]
     assert unsorted.nnz == 3
+
+
+def test_every_stored_entry_of_a_diagonal_counts():
+    matrix = scipy.sparse.dia_array(([[1.0, 0, 2, 0], [9, 0, 3, 4]], [0, 1]), (4, 4))
+    assert_close(Sparsity(matrix).to_dense(), torch.ones(4, 4).triu().tril(1).bool())
+    assert matrix.count_nonzero() == 4
 
 
 def test_bad_patterns():

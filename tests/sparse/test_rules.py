@@ -5,7 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from functx import hessian_sparsity, jacobian_sparsity, sparse_hessian, sparse_jacobian
+from functx import (
+    SparseMatrix,
+    Sparsity,
+    hessian_sparsity,
+    jacobian_sparsity,
+    sparse_hessian,
+    sparse_jacobian,
+)
 from functx._sparse.detection import tracer
 from functx._sparse.detection.step import RULES
 from functx._torch.operators import name_of
@@ -53,6 +60,10 @@ def assigned(x):
 def resized_types(x):
     z = torch.view_as_complex(x.view(3, 2, 2))
     return torch.view_as_real(z * z.roll(1, 0))
+
+
+def sparse_solve(values, b):
+    return SparseMatrix(values, Sparsity(torch.ones(2, 2).bool())).solve(b)
 
 
 class StraightThrough(torch.autograd.Function):
@@ -198,6 +209,10 @@ CASES = {
     "triangular solve": (
         (2, 2, 3),
         lambda x: torch.linalg.solve_triangular(weights(2, 2, 2), x, upper=True).sum(1),
+    ),
+    "sparse solve": (
+        (2, 6),
+        lambda x: sparse_solve(x[:, :4].sin() + 3 * weights(4), x[:, 4:, None]),
     ),
     "conv1d": (LINE, lambda x: F.conv1d(x, weights(4, 1, 2), None, 2, 1, 2, groups=2)),
     "conv2d": (IMAGE, lambda x: F.conv2d(x, weights(2, 2, 3, 2, holes=True), padding=(1, 0))),

@@ -91,3 +91,9 @@ def factor_and_solve(step: Step, a: Tensor, b: Tensor, left: bool, *_: Any) -> l
 def batch_norm(step: Step, *arguments: Any) -> Tensor:
     """Never live, so one label will do. Spelling it out would update the statistics twice."""
     return step.graph.union(*[step.graph.union_over(step.labels(x)) for x in arguments])
+
+
+@rule("functx::solve")
+def sparse_solve(step: Step, values: Tensor, b: Tensor, *_: Any) -> Tensor:
+    matrix = step.graph.union_over(step.labels(values), [-1]).unsqueeze(-1)
+    return step.graph.union(matrix, step.graph.union_over(step.labels(b), [-1]))

@@ -1,0 +1,309 @@
+"""Noting the outside tensors that a function reads, and handing it others when it runs again.
+
+A tensor is from outside if no operator of this run made it. The second run gets its substitutes in
+the order in which the first run met them, since `functional_call` may have put a module's own
+parameters back in between.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.func import debug_unwrap
+
+from functx._core.checks import describe
+from functx._torch.intercepting import intercepting
+from functx._torch.operators import Operator, name_of, named_arguments, written_arguments
+from functx._torch.running import running_transforms
+from functx._torch.substituting import (
+    Substituting,
+    address_of,
+    are_of_vmap,
+    batched_like,
+    function_modes,
+    level_of,
+    storage_of,
+    unseen,
+    unwrappings,
+)
+from functx._torch.wrappers import is_batched
+
+_PROPERTIES = ["shape", "dtype", "device", "ndim", "layout", "itemsize", "requires_grad"]
+_PROPERTIES += ["is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse"]
+_METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
+_METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class Read(NamedTuple):
+    """An outside tensor, as the first run met it."""
+
+    func: Any  # the first call that took it, or None for an argument
+    shape: torch.Size
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+class Run(Substituting):
+    """Passes each outside tensor of each call through `substitute`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.level = len(running_transforms())
+        self.given: dict[int, Tensor] = {}  # by address, the tensors that need no substitute
+        self.made: set[int] = set()  # An older tensor cannot have the address of one of these.
+        self.lifted: dict[
+            int, Tensor
+        ] = {}  # given ones, as a call inside a transform returned them
+        self.in_call = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with intercepting(self.run_operator), self:
+            yield
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func in _METADATA:
+            return func(*args, **(kwargs or {}))
+        own_args, own_kwargs = self.resolved((args, kwargs or {}), func)
+        was_in_call, self.in_call = self.in_call, True
+        try:
+            result = self.call(func, own_args, own_kwargs)
+        finally:
+            self.in_call = was_in_call
+        if args and result is own_args[0] and getattr(func, "__name__", "").endswith("_"):
+            return args[0]  # `state += 1` must not bind the name to a substitute.
+        with unseen():
+            for y in _tensors_in(result):
+                wrappers, under = self.peel(y)
+                self.made.add(address_of(under))
+                if wrappers and address_of(under) in self.given:
+                    self.lifted[address_of(y)] = y
+        return result
+
+    def resolved(self, tree: Any, func: Any) -> Any:
+        """`tree` with the substitutes of every enclosing run, and then of this one."""
+        runs = [*(mode for mode in function_modes() if isinstance(mode, Run)), self]
+
+        def resolve(original: Tensor) -> Tensor:
+            x = original
+            for run in runs:
+                x = run.substitute(x, func if run is self else func or Run, original)
+            return x
+
+        with unseen():
+            return _map_tensors(resolve, tree)
+
+    def has_made(self, x: Tensor) -> bool:
+        address = address_of(x)
+        if address in self.given:
+            return False
+        if level_of(x) > self.level:  # It may be new, at a used address, and wrap an old tensor.
+            return address in self.lifted or address_of(debug_unwrap(x)) in self.made
+        return address in self.made or address_of(debug_unwrap(x)) in self.made
+
+    def peel(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The wrappers that transforms inside `f` have put on `x`, and what is under them."""
+        if level_of(x) <= self.level:
+            return [], x
+        layers, inner = unwrappings(x), range(self.level + 1, len(running_transforms()) + 1)
+        count = next(n for n, y in enumerate(layers) if level_of(y) not in inner or self.knows(y))
+        return layers[:count], layers[count]
+
+    def knows(self, x: Tensor) -> bool:
+        """Whether `x` is from an earlier run, so that its level is not of a running transform."""
+        return False
+
+    def substitute(self, x: Tensor, func: Any, original: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def run_operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if not _written_by(op):
+            self.made.update([address_of(y) for y in _tensors_in(result)])
+        return result
+
+
+class FirstRun(Run):
+    """Changes nothing, and notes what is read and written.
+
+    Attributes:
+        tensors: The outside tensors, in the order of `reads`.
+        objects: By `id`, a reference to each object that led to one of them, and its position.
+        before: By position, the plain value that a tensor had before the run wrote to it.
+        pinned: The positions of those that a `grad` or `jvp` inside has wrapped. They cannot be
+            replaced, as no mode sees the wrapping.
+        verdicts: What `bool` gave for each batched tensor, which only an enclosing mode can know.
+        hidden: An operator that read an outside tensor where no function mode could see it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []
+        self.reads: list[Read] = []
+        self.objects: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self.before: dict[int, Tensor] = {}
+        self.pinned: set[int] = set()
+        self.verdicts: list[bool] = []
+        self.hidden: str | None = None
+        self.positions: dict[int, int] = {}  # by address
+        self.sharing: dict[int, list[int]] = {}  # by storage, the positions that view it
+        self._arguments: set[int] = set()
+
+    def substitute(self, x: Tensor, func: Any, original: Tensor) -> Tensor:
+        if func is not None and self.has_made(x):
+            return x
+        wrappers, outside = self.peel(x)
+        if wrappers and self.has_made(outside):
+            return x
+        if (at := self.positions.get(address_of(outside))) is None:
+            at = self.positions[address_of(outside)] = len(self.tensors)
+            self.given[address_of(outside)] = outside
+            self.tensors.append(outside)
+            self.reads.append(Read(func, outside.shape, outside.dtype, outside.requires_grad))
+            self.sharing.setdefault(storage_of(debug_unwrap(outside)), []).append(at)
+        original = unwrappings(original)[len(wrappers)]
+        self.objects[id(original)] = weakref.ref(original), at
+        if func is None:
+            self._arguments.add(address_of(debug_unwrap(outside)))
+        elif not are_of_vmap(wrappers) and self.reads[at].func is not None:
+            self.pinned.add(at)
+        return x
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func == _SET_DATA:
+            with unseen():
+                self._save_before_write(debug_unwrap(args[0]))
+        result = func(*args, **kwargs)
+        if func is Tensor.__bool__ and is_batched(args[0]):
+            self.verdicts.append(result)
+        return result
+
+    def run_operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.in_call and name_of(op) != "aten::lift_fresh":
+            addresses = {address_of(x) for x in _tensors_in((args, kwargs))}
+            if addresses - self.made - self._arguments:
+                self.hidden = name_of(op)
+        if names := _written_by(op) or _statistics_of(op):
+            named = named_arguments(op, args, kwargs)
+            if _written_by(op) or named.get("training", True):
+                for x in _tensors_in([named[name] for name in names]):
+                    self._save_before_write(x)
+        return super().run_operator(op, args, kwargs)
+
+    def _save_before_write(self, plain: Tensor) -> None:
+        for at in self.sharing.get(storage_of(plain), ()):
+            if at not in self.before:
+                self.before[at] = debug_unwrap(self.tensors[at]).clone()
+
+
+class SecondRun(Run):
+    """Hands out `tensors` in place of those that the first run read."""
+
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        reads: list[Read],
+        objects: dict[int, tuple[weakref.ref[Tensor], int]],
+        verdicts: list[bool],
+    ) -> None:
+        super().__init__()
+        self.tensors, self.reads, self.objects = tensors, reads, objects
+        self.verdicts = iter(verdicts)
+        self.given = {address_of(x): x for x in tensors}
+        self.unread = [at for at, read in enumerate(reads) if read.func is not None]
+        self._met: dict[int, tuple[Tensor, int]] = {}
+
+    def substitute(self, x: Tensor, func: Any, original: Tensor) -> Tensor:
+        if self.has_made(x):
+            return x
+        wrappers, outside = self.peel(x)
+        if address_of(outside) in self.given or self.has_made(outside):
+            return x
+        if id(outside) not in self._met:
+            self._met[id(outside)] = outside, self._position(outside, func)
+        at = self._met[id(outside)][1]
+        if are_of_vmap(wrappers):
+            return batched_like(wrappers, self.tensors[at])
+        if self._was_at(outside) != at:
+            raise not_repeatable(f"gave another tensor to a transform, {describe(outside)},")
+        return x
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func is Tensor.__bool__ and is_batched(args[0]):
+            return next(self.verdicts)
+        if func is Tensor.register_hook and address_of(args[0]) in self.given:
+            return func(args[0], lambda _: None)  # The first run has hooked the tensor itself.
+        return func(*args, **kwargs)
+
+    def knows(self, x: Tensor) -> bool:
+        return self._was_at(x) >= 0
+
+    def _was_at(self, x: Tensor) -> int:
+        """The position at which the first run read this very object, or -1."""
+        reference, at = self.objects.get(id(x), (None, -1))
+        return at if reference is not None and reference() is x else -1
+
+    def _position(self, x: Tensor, func: Any) -> int:
+        at, due = self._was_at(x), self.reads[self.unread[0]] if self.unread else None
+        looks_due = due is not None and (due.func, due.shape, due.dtype) == (func, x.shape, x.dtype)
+        if at >= 0 and self.reads[at].func is None:
+            return at
+        if looks_due and at in (-1, self.unread[0]):
+            return self.unread.pop(0)
+        if at in self.unread and not looks_due:  # Another path is taken under another transform.
+            self.unread.remove(at)
+            return at
+        raise not_repeatable(f"read another tensor, {describe(x)},")
+
+
+def not_repeatable(what: str) -> ValueError:
+    """The error for a second run that differs from the first."""
+    return ValueError(
+        f"checkpoint ran f again for the backward pass, and it {what} than the first time; f must "
+        "do the same each time, so fill its caches beforehand, bind loop variables, and leave its "
+        "modules and settings as they are until the backward pass is over"
+    )
+
+
+@cache
+def _written_by(op: Operator) -> list[str]:
+    return written_arguments(op)
+
+
+@cache
+def _statistics_of(op: Operator) -> list[str]:
+    """The batch norm kernels write to their running statistics, and do not declare it."""
+    updates = name_of(op).endswith(("_batch_norm", "batch_norm_update_stats"))
+    return ["running_mean", "running_var"] if updates else []
+
+
+def _map_tensors(f: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """For what torch's functions take. It runs on every call, and is quicker than a pytree."""
+    if isinstance(tree, Tensor):
+        return f(tree)
+    if isinstance(tree, tuple | list) and not isinstance(tree, torch.Size):
+        items = [_map_tensors(f, item) for item in tree]
+        if all(new is old for new, old in zip(items, tree, strict=True)):
+            return tree
+        return items if isinstance(tree, list) else tuple(items)
+    if type(tree) is dict:
+        return {key: _map_tensors(f, value) for key, value in tree.items()}
+    if type(tree) is slice:
+        return slice(*_map_tensors(f, (tree.start, tree.stop, tree.step)))
+    return tree
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    _map_tensors(lambda x: found.append(x) or x, tree)  # type: ignore[func-returns-value]
+    return found

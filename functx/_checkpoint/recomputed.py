@@ -1,0 +1,149 @@
+"""Under `torch.func`: a pure function whose derivatives each run it again.
+
+With `R(f)` for a call of `f` that saves only its inputs, each rule is another such call:
+
+    vjp of R(f) = R(vjp of f)      jvp of R(f) = R(jvp of f)      vmap of R(f) = R(vmap of f)
+
+So the backward pass keeps nothing either, which matters because `torch.func.grad` records it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.func import jvp, vjp, vmap
+
+from functx._checkpoint.runs import Call
+from functx._torch.running import in_forward_ad, running_transforms
+from functx._torch.substituting import batched_by_all
+from functx._torch.wrappers import is_legacy_batched, is_recorded
+
+Pure: TypeAlias = Callable[..., tuple[Tensor, ...]]
+
+
+class _Recomputed(torch.autograd.Function):
+    """`f(*inputs)`. The last `known` of `tensors` are its results, if the caller has them.
+
+    The first input has no entries. It is batched by the `vmap`s that `f` drew its numbers under.
+    """
+
+    @staticmethod
+    def forward(f: Pure, known: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        tensors = tuple([x.detach() for x in tensors])
+        return tensors[-known:] if known else tuple([y.detach() for y in f(*tensors)])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.f, ctx.known, *tensors = inputs
+        ctx.save_for_backward(*tensors[: len(tensors) - ctx.known])
+        ctx.save_for_forward(*tensors[: len(tensors) - ctx.known])
+        ctx.set_materialize_grads(False)  # Zeros would turn an unused output's inf into NaN.
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, used = ctx.saved_tensors, _present(cotangents)
+        wrt = [at for at in range(len(inputs)) if ctx.needs_input_grad[2 + at]]
+        grads: dict[int, Tensor] = {}
+        if used and wrt:
+            pullback = _Pullback(ctx.f, len(inputs), wrt, list(used))
+            grads = dict(zip(wrt, _recompute(pullback, *inputs, *used.values()), strict=True))
+        return None, None, *(grads.get(at) for at in range(len(inputs) + ctx.known))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, __: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        f, count, moving = ctx.f, len(ctx.saved_tensors), _present(tangents)
+        wrt = list(moving)
+
+        def pushforward(*tensors: Tensor) -> tuple[Tensor, ...]:
+            inputs = tensors[:count]
+            # A dual tensor cannot be made of one whose entries overlap.
+            primals = [x.clone() if _is_expanded(x := inputs[at]) else x for at in wrt]
+            return jvp(_of_some(f, inputs, wrt), tuple(primals), tensors[count:])[1]
+
+        return _recompute(pushforward, *ctx.saved_tensors, *moving.values())
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], f: Pure, known: int, *tensors: Tensor) -> Any:
+        dims, out_dims = (in_dims[2:-known], in_dims[-known:]) if known else (in_dims[2:], 0)
+        if isinstance(f, _Pullback) and all(dim is None for dim in dims[: f.count]):
+            batched: Pure = replace(f, cotangent_dims=(*f.cotangent_dims, dims[f.count :]))
+        else:
+            randomness = "same" if dims[0] is None else info.randomness
+            batched = vmap(f, dims, out_dims, randomness=randomness)
+        return _Recomputed.apply(batched, known, *tensors), out_dims
+
+
+@dataclass
+class _Pullback:
+    """The vjp of `f`, as a function of its `count` inputs and the cotangents of the outputs `used`.
+
+    A `vmap` of the cotangents alone, as in `jacrev`, stays outside `f`, which never ran under it.
+    """
+
+    f: Pure
+    count: int
+    wrt: list[int]
+    used: list[int]
+    cotangent_dims: tuple[tuple[int | None, ...], ...] = ()  # for each such vmap, innermost first
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs, cotangents = tensors[: self.count], tensors[self.count :]
+
+        def used_outputs(*primals: Tensor) -> tuple[Tensor, ...]:
+            outputs = _of_some(self.f, inputs, self.wrt)(*primals)
+            return tuple([outputs[at] for at in self.used])
+
+        def pull(*cotangents: Tensor) -> tuple[Tensor, ...]:
+            return product(cotangents, retain_graph=torch.is_grad_enabled())
+
+        product = vjp(used_outputs, *(inputs[at] for at in self.wrt))[1]
+        for dims in self.cotangent_dims:
+            pull = vmap(pull, dims)
+        return pull(*cotangents)
+
+
+def attach_derivatives(call: Call) -> Any:
+    """The result of `call`, on a graph of one node in place of its own."""
+    chosen = [at for at, y in call.outputs.items() if is_recorded(y)]
+    if not chosen:
+        return call.result
+    rerun = call.rerun
+
+    def f(_: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(rerun(inputs, chosen))
+
+    marker = batched_by_all() if rerun.draws_made else torch.empty(0, dtype=torch.bool)
+    known = [call.outputs[at].detach() for at in chosen]
+    outputs = _Recomputed.apply(f, len(known), marker, *call.inputs, *known)
+    return call.result_with(dict(zip(chosen, outputs, strict=True)))
+
+
+def is_dual_level_open() -> bool:
+    """Whether the user has opened a level of forward mode, inside which `jvp` refuses to run."""
+    return in_forward_ad() and all(transform.kind != "Jvp" for transform in running_transforms())
+
+
+def _recompute(f: Pure, *inputs: Tensor) -> tuple[Tensor, ...]:
+    if is_dual_level_open() or any(is_legacy_batched(x) for x in inputs):
+        return f(*(x.view_as(x) if x.layout == torch.strided else x for x in inputs))
+    return _Recomputed.apply(f, 0, *inputs)
+
+
+def _of_some(f: Pure, inputs: Sequence[Tensor], wrt: list[int]) -> Pure:
+    """`f` as a function of its inputs at `wrt`."""
+
+    def partial(*primals: Tensor) -> tuple[Tensor, ...]:
+        given = dict(zip(wrt, primals, strict=True))
+        return f(*(given.get(at, x) for at, x in enumerate(inputs)))
+
+    return partial
+
+
+def _is_expanded(x: Tensor) -> bool:
+    return x.layout == torch.strided and 0 in torch.func.debug_unwrap(x).stride()
+
+
+def _present(tensors: Sequence[Tensor | None]) -> dict[int, Tensor]:
+    return {at: x for at, x in enumerate(tensors) if x is not None}

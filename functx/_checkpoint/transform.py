@@ -1,0 +1,100 @@
+"""`checkpoint`: run `f` once as it is, then keep only what is needed to run it again.
+
+`runs.py` makes a pure function of the call. `recomputed.py` gives that its derivatives under
+`torch.func`, and `dropped.py` under plain autograd, where the graph itself can stay.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.utils.checkpoint
+
+from functx._checkpoint.dropped import drop_saved_tensors
+from functx._checkpoint.recomputed import attach_derivatives, is_dual_level_open
+from functx._checkpoint.runs import Call
+from functx._core.checks import check_callable, named_after
+from functx._core.eager import uncompiled
+from functx._core.log import log_slow_path
+from functx._torch.running import in_transform, is_traced, running_transforms
+from functx._torch.saved import node_count
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def checkpoint(f: _F, /) -> _F:
+    """Make `f` run again in the backward pass, in place of keeping its intermediate results.
+
+    Plain spelling: `f`. Only the arguments and the other tensors that `f` reads are kept. The
+    second run has the random draws, the autocast and the state of the first, and what it writes to
+    tensors is discarded. Unlike `torch.utils.checkpoint`, it works under every transform.
+
+    Examples:
+        >>> import torch
+        >>> block = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh())
+        >>> def energy(x):
+        ...     return checkpoint(block)(checkpoint(block)(x)).sum()
+        >>> torch.vmap(torch.func.hessian(energy))(torch.ones(8, 3)).shape
+        torch.Size([8, 3, 3])
+
+    Args:
+        f: A function or a module, whose parameters `functional_call` may have swapped. Its
+            arguments and results are trees.
+
+    Raises:
+        TypeError: If `f` is not callable.
+        ValueError: In the backward pass, if `f` reads other tensors or draws other numbers than
+            it did at first, or if a tensor that it read has since been changed in place.
+    """
+    check_callable(f, "checkpoint")
+
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return f(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() and not in_transform():
+            with suppress(_NotCompiled):
+                return _compiled(f, args, kwargs)
+        elif torch.compiler.is_dynamo_compiling():
+            return f(*args, **kwargs)
+        return uncompiled(_eager)(f, args, kwargs)
+
+    return cast(_F, named_after(f, checkpointed))
+
+
+def _eager(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if obstacle := _obstacle():
+        log_slow_path("checkpoint keeps the intermediate results of f, as %s", obstacle)
+        return f(*args, **kwargs)
+    first_node = node_count()
+    call = Call(f, args, kwargs)
+    if call.obstacle:
+        log_slow_path("checkpoint keeps the intermediate results of f, as %s", call.obstacle)
+    elif in_transform():
+        return attach_derivatives(call)
+    else:
+        drop_saved_tensors(call, first_node)
+    return call.result
+
+
+def _obstacle() -> str | None:
+    if is_traced() or torch.jit.is_tracing():
+        return "it is being traced"
+    if any(transform.kind == "Functionalize" for transform in running_transforms()):
+        return "it runs under functionalize"
+    return "a forward_ad.dual_level is open" if is_dual_level_open() else None
+
+
+class _NotCompiled(Exception):
+    """The compiler gave up on `f`. Run eagerly, torch's checkpoint misses `functional_call`."""
+
+
+def _compiled(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The compiler recognises torch's checkpoint, and recomputes `f` in its backward graph."""
+
+    def call() -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            raise _NotCompiled
+        return f(*args, **kwargs)
+
+    return torch.utils.checkpoint.checkpoint(call, use_reentrant=False)

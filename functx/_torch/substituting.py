@@ -1,0 +1,103 @@
+"""Handing a function other tensors than the ones that it closes over."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+_R = TypeVar("_R")
+
+
+class Substituting(TorchFunctionMode):
+    """A mode that replaces tensors, so that a question about one must be put through it."""
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    """The active function modes, outermost first."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def unseen() -> AbstractContextManager[Any]:
+    """Hide calls from every function mode."""
+    return torch._C.DisableTorchFunction()
+
+
+def of_substitute(question: Callable[[Tensor], _R]) -> Callable[[Tensor], _R]:
+    """Make a question about a tensor's wrappers one call, which a `Substituting` mode sees."""
+
+    @wraps(question)
+    def ask(x: Tensor) -> _R:
+        if torch.compiler.is_dynamo_compiling() or not torch._C._is_torch_function_mode_enabled():
+            return question(x)
+        if any(isinstance(mode, Substituting) for mode in function_modes()):
+            return handle_torch_function(ask, (x,), x)
+        return question(x)
+
+    return ask
+
+
+def address_of(x: Tensor) -> int:
+    """What identifies `x` while it lives. Its Python object may be made much later than itself."""
+    return x._cdata
+
+
+def storage_of(x: Tensor) -> int:
+    """What identifies the memory of a plain tensor, and of all its views."""
+    return x.untyped_storage()._cdata if torch._C._has_storage(x) else address_of(x)
+
+
+def unwrappings(x: Tensor) -> list[Tensor]:
+    """`x`, then what it wraps, and so on down to a plain tensor."""
+    found = [x]
+    while _functorch.is_functorch_wrapped_tensor(found[-1]):
+        found.append(_functorch.get_unwrapped(found[-1]))
+    return found
+
+
+def level_of(x: Tensor) -> int:
+    """The level of the transform that made the outermost wrapper of `x`, or a negative number."""
+    return _functorch.maybe_get_level(x)
+
+
+def are_of_vmap(wrappers: list[Tensor]) -> bool:
+    """Whether `batched_like` can make all of `wrappers` again."""
+    return all(_functorch.is_batchedtensor(x) for x in wrappers)
+
+
+def batched_like(wrappers: list[Tensor], x: Tensor) -> Tensor:
+    """`x` inside those of `wrappers`, a start of some `unwrappings`, that a `vmap` made."""
+    for wrapper in reversed(wrappers):
+        if _functorch.is_batchedtensor(wrapper):
+            x = _functorch._add_batch_dim(x, _functorch.maybe_get_bdim(wrapper), level_of(wrapper))
+    return x
+
+
+def batched_by_all() -> Tensor:
+    """An empty tensor that every running `vmap` batches."""
+    stack = _functorch.get_interpreter_stack() or []
+    vmaps = [_functorch.CVmapInterpreterPtr(e) for e in stack if e.key().name == "Vmap"]
+    with torch._C._DisableFuncTorch():
+        x = torch.empty([*(vmap.batchSize() for vmap in vmaps), 0], dtype=torch.bool)
+    for vmap in vmaps:
+        x = _functorch._add_batch_dim(x, 0, vmap.level())
+    return x
+
+
+@contextmanager
+def without_transforms() -> Iterator[None]:
+    """Run as if no transform were, nor the older `vmap` of `is_grads_batched`. Others may start."""
+    key: Any = torch._C._parse_dispatch_key("VmapMode")
+    older_vmap = torch._C.DispatchKeySet(key)
+    with temporarily_clear_interpreter_stack(), torch._C._ExcludeDispatchKeyGuard(older_vmap):
+        yield
+
+
+def attribute_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """Where an assignment of a tensor to an attribute of `module` ends up."""
+    return [vars(module), module._buffers]

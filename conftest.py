@@ -51,6 +51,11 @@ def device(request):
         yield chosen
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _torch_in_docstrings(doctest_namespace):
+    doctest_namespace["torch"] = torch
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_left_clean():
     torch.manual_seed(0)

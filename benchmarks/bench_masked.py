@@ -36,7 +36,10 @@ def masked_own_rows(scale: int) -> Work:
     rows = torch.randint(3004, (len(z), 170))
     ours = vmap(lambda z, rows: masked_jacrev(f, rows)(z))
     plain = vmap(jacrev(lambda z, rows: f(z)[..., rows]))
-    return Work(lambda: ours(z, rows), {PLAIN: lambda: plain(z, rows)} if scale == 1 else {})
+    body, head = f[:-1], f[-1]
+    by_hand = vmap(jacrev(lambda z, rows: F.linear(body(z), head.weight[rows], head.bias[rows])))
+    baselines = {PLAIN: lambda: plain(z, rows)} if scale == 1 else {}
+    return Work(lambda: ours(z, rows), {**baselines, BY_HAND: lambda: by_hand(z, rows)})
 
 
 @case("The same decoder, 10 of its 200 columns, 100 samples")
@@ -44,9 +47,10 @@ def masked_columns(scale: int) -> Work:
     f, z = decoder(), torch.randn(100 * scale, 200)
     columns = torch.randperm(200)[:10]
     baselines = {"`vmap(jacfwd(f))`, then indexed": lambda: vmap(jacfwd(f))(z)[..., columns]}
-    return Work(
-        lambda: vmap(masked_jacfwd(f, input_mask=columns))(z), baselines if scale == 1 else {}
-    )
+    baselines = baselines if scale == 1 else {}
+    by_hand = vmap(jacfwd(lambda part, z: f(z.scatter(0, columns, part))))
+    baselines["`jacfwd` of those inputs alone"] = lambda: by_hand(z[:, columns], z)
+    return Work(lambda: vmap(masked_jacfwd(f, input_mask=columns))(z), baselines)
 
 
 @case(
@@ -78,3 +82,11 @@ def masked_logits(scale: int) -> Work:
         plain = vmap(jacrev(lambda x, tokens: logits(x)[..., tokens]))
         baselines[PLAIN] = lambda: plain(embedded, tokens)
     return Work(lambda: ours(embedded, tokens), baselines)
+
+
+@case("A small call: 2 of the 4 rows of an MLP 8-16-4, 64 samples", target=1 / 1.5, scales=(1,))
+def masked_small(scale: int) -> Work:
+    f, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4)), torch.randn(64 * scale, 8)
+    rows = torch.tensor([0, 2])
+    ours, plain = vmap(masked_jacrev(f, rows)), vmap(jacrev(lambda x: f(x)[..., rows]))
+    return Work(lambda: ours(x), {PLAIN: lambda: plain(x)})

@@ -101,6 +101,10 @@ class FlatFunction:
         tensors, self._join_aux = split_tensors(aux)
         return output, tensors
 
+    def leaves_in(self, args: Sequence[Any]) -> list[Any]:
+        """The counterparts of `leaves` in the call's arguments as a transform wrapped them."""
+        return pytree.flatten([args[at] for at in self.positions]).leaves
+
     def with_aux(self, result: Any, tensors: Sequence[Tensor]) -> Any:
         """`result`, paired with the aux that holds `tensors` if `f` has one."""
         return (result, self._join_aux(tensors)) if self.has_aux else result

@@ -13,7 +13,7 @@ def device_of(*trees: Tree) -> torch.device | None:
     """Where arrays and lists go when they meet `trees`: the first device other than the CPU."""
     devices = [x.device for x in pytree.flatten(trees).leaves if isinstance(x, Tensor)]
     away = [device for device in devices if device.type != "cpu"]
-    return (away or devices or [None])[0]
+    return (away or devices)[0] if devices else None
 
 
 def widest_float(device: torch.device) -> torch.dtype:

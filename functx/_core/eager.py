@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_WRAPPED: dict[Any, Any] = {}  # of module-level functions: wrapping takes longer than a small call
 
 
 def uncompiled(f: _F) -> _F:
@@ -15,6 +17,12 @@ def uncompiled(f: _F) -> _F:
     `torch.compiler.disable` as a decorator would load the compiler with functx. And `is_compiling`
     is not enough to ask: after giving up on a frame, the compiler still tries those that it calls.
     """
-    if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
+    if torch.compiler.is_compiling():
         return torch.compiler.disable(f)
-    return f
+    if "torch._dynamo" not in sys.modules:
+        return f
+    if not isinstance(f, FunctionType) or "<locals>" in f.__qualname__:
+        return torch.compiler.disable(f)
+    if f not in _WRAPPED:
+        _WRAPPED[f] = torch.compiler.disable(f)
+    return _WRAPPED[f]

@@ -50,12 +50,16 @@ class Flat(NamedTuple):
 
 def flatten(tree: Tree) -> Flat:
     """The leaves of `tree` in insertion order, and its skeleton. `None` holds no leaf."""
+    if isinstance(tree, Tensor):
+        return Flat([tree], 0)
     leaves: list[Any] = []
     return Flat(leaves, _strip(tree, leaves))
 
 
 def unflatten(skeleton: Skeleton, leaves: Sequence[Any]) -> Tree:
     """The inverse of `flatten`."""
+    if isinstance(skeleton, int):
+        return leaves[skeleton]
 
     def fill(node: Any) -> Any:
         if isinstance(node, Registered):

@@ -4,20 +4,21 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from functx._core.arguments import Argnums
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
 from functx._core.eager import uncompiled
 from functx._core.modes import outside_inference_mode
+from functx._core.products import Chunking, check_jacobian_fits, stacked_products, unit_vectors
 from functx._core.pytree import Tree
-from functx._masked.arguments import Inputs, Request, check_differentiable, split_aux
-from functx._masked.heads import call_and_choose
-from functx._masked.masks import Mask, check_mask
-from functx._masked.products import Chunking, check_result_fits, stacked_products, stacked_rows
-from functx._portable import batchable_prelu
+from functx._masked.masks import Mask
+from functx._masked.restricted import Request, Restricted
+from functx._masked.rows import stacked_rows
+from functx._portable import transformable
 from functx._torch.products import jvp_of_first, vjp_of_first
+from functx._torch.questions import can_read_graph
 
 
 def masked_jacrev(
@@ -25,7 +26,7 @@ def masked_jacrev(
     /,
     mask: Mask = None,
     *,
-    argnums: int | tuple[int, ...] = 0,
+    argnums: Argnums = 0,
     input_mask: Mask = None,
     has_aux: bool = False,
     chunk_size: int | None = None,
@@ -52,9 +53,9 @@ def masked_jacrev(
             a range. A tuple means `[..., *mask]`, and None keeps all. A dict applies by key and
             drops the outputs that it leaves out. `vmap` may batch indices, and booleans that
             select equally many entries in every example.
-        argnums: The positional argument to differentiate, or a tuple of them.
-        input_mask: The entries of that argument to keep, in any form of `mask`. When `argnums` is
-            a tuple, so is this, and `...` keeps a whole argument.
+        argnums: The positional argument to differentiate, or a tuple or list of them.
+        input_mask: The entries of that argument to keep, in any form of `mask`. With several
+            `argnums` it is a tuple, in which `...` keeps a whole argument.
         has_aux: Whether `f` returns `(output, aux)`. The result is then `(jacobian, aux)`.
         chunk_size: How many rows to compute at once. By default, all. As in `jacrev`, 1 loops
             without `vmap`.
@@ -71,7 +72,7 @@ def masked_jacrev(
             numbers, a dict has an unknown key, or the result is larger than memory.
     """
     chunking = Chunking(check_chunk_size(chunk_size), progress, "masked_jacrev")
-    return _transform(_by_rows, f, mask, Request(argnums, input_mask), has_aux, chunking)
+    return _transform(_by_rows, f, mask, argnums, input_mask, has_aux, chunking)
 
 
 def masked_jacfwd(
@@ -79,7 +80,7 @@ def masked_jacfwd(
     /,
     mask: Mask = None,
     *,
-    argnums: int | tuple[int, ...] = 0,
+    argnums: Argnums = 0,
     input_mask: Mask = None,
     has_aux: bool = False,
     chunk_size: int | None = None,
@@ -100,97 +101,80 @@ def masked_jacfwd(
     columns and `f` runs once for each chunk.
     """
     chunking = Chunking(check_chunk_size(chunk_size), progress, "masked_jacfwd")
-    return _transform(_by_columns, f, mask, Request(argnums, input_mask), has_aux, chunking)
-
-
-Blocks = list[list[Tensor]]  # by output leaf, then by input leaf
-# From the differentiated leaves and all arguments, to the selected outputs and the tensors of aux.
-Restricted = Callable[..., tuple[list[Tensor], list[Tensor]]]
+    return _transform(_by_columns, f, mask, argnums, input_mask, has_aux, chunking)
 
 
 def _by_rows(
-    f: Restricted, inputs: Inputs, args: tuple[Any, ...], chunking: Chunking
-) -> tuple[Blocks, list[Tensor]]:
-    tracked, safely = {}, batchable_prelu()
+    request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], chunking: Chunking
+) -> Tree:
+    f = Restricted(request, args, kwargs, prune=True)
+    ends: dict[str, Any] = {}
 
     def noting_ends(leaves: list[Tensor], *args: Any) -> tuple[list[Tensor], list[Tensor]]:
-        with safely:
-            tracked["inputs"], (tracked["outputs"], aux) = leaves, f(leaves, *args)
-        return tracked["outputs"], aux
+        ends["inputs"], (ends["outputs"], aux) = leaves, f(leaves, *args)
+        ends["eager"] = can_read_graph()  # also when a graph break has made `vjp` run eagerly
+        return ends["outputs"], aux
 
-    outputs, pull, aux = vjp_of_first(noting_ends, [c.leaf for c in inputs.choices], *args)
-    check_result_fits(sum([math.prod(choice.shape) for choice in inputs.choices]), outputs)
-    columns = [choice.positions for choice in inputs.choices]
-    if torch.compiler.is_dynamo_compiling():
+    outputs, _, aux = vjp_of_first(noting_ends, [choice.leaf for choice in f.inputs], *args)
+    check_jacobian_fits(sum([math.prod(choice.shape) for choice in f.inputs]), outputs)
+    columns = [choice.positions for choice in f.inputs]
+    graph = outputs, ends["outputs"], ends["inputs"], columns
+    if ends["eager"]:
+        rows = uncompiled(stacked_rows)(*graph, chunking)
+    else:
         from functx._masked.compiled import rows_in_graph
 
-        ends = tracked["outputs"], tracked["inputs"]
-        stacked = rows_in_graph(outputs, *ends, columns, chunking.size)
-    else:
-        stacked = stacked_rows(pull, outputs, columns, chunking)
-    by_input = [_split(rows, [y.shape for y in outputs]) for rows in stacked]
-    return [list(blocks) for blocks in zip(*by_input, strict=True)], aux
+        rows = rows_in_graph(*graph, chunking.size)
+    by_input = [_split(stacked, [y.shape for y in outputs]) for stacked in rows]
+    return f.result(list(zip(*by_input, strict=True)), aux)
 
 
 def _by_columns(
-    f: Restricted, inputs: Inputs, args: tuple[Any, ...], chunking: Chunking
-) -> tuple[Blocks, list[Tensor]]:
-    primals = [choice.leaf for choice in inputs.choices]
+    request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], chunking: Chunking
+) -> Tree:
+    f, last = Restricted(request, args, kwargs, prune=False), {}
+    primals, shapes = [choice.leaf for choice in f.inputs], [choice.shape for choice in f.inputs]
 
-    def column(tangents: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def column(tangents: list[Tensor]) -> list[Tensor]:
         # A copy, since a dual tensor cannot be an expanded one, and `f` may write to it.
-        _, pushed, aux = jvp_of_first(f, ([x.clone() for x in primals], *args), tangents)
-        return pushed, aux
+        _, pushed, last["aux"] = jvp_of_first(f, ([x.clone() for x in primals], *args), tangents)
+        return pushed
 
-    positions = [choice.positions for choice in inputs.choices]
-    stacked, aux = stacked_products(column, primals, positions, chunking)
-    shapes = [choice.shape for choice in inputs.choices]
+    seeds, count = unit_vectors(primals, [choice.positions for choice in f.inputs], shared=False)
     blocks = [
         [
             block.permute((*range(len(shape), block.ndim), *range(len(shape))))
             for block, shape in zip(_split(columns, shapes), shapes, strict=True)
         ]
-        for columns in stacked
+        for columns in stacked_products(column, seeds, count, chunking)
     ]
-    return blocks, aux
+    return f.result(blocks, last["aux"])
 
 
 def _split(stacked: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     """The first dim of `stacked`, cut and unflattened into `shapes`."""
     parts = stacked.split([math.prod(shape) for shape in shapes]) if len(shapes) > 1 else [stacked]
-    return [x.reshape((*shape, *x.shape[1:])) for x, shape in zip(parts, shapes, strict=True)]
+    return [
+        x if len(shape) == 1 else x.reshape((*shape, *x.shape[1:]))
+        for x, shape in zip(parts, shapes, strict=True)
+    ]
 
 
 def _transform(
-    mode: Callable[..., tuple[Blocks, list[Tensor]]],
+    mode: Callable[..., Tree],
     f: Callable[..., Any],
     mask: Mask,
-    request: Request,
+    argnums: Argnums,
+    input_mask: Mask,
     has_aux: bool,
     chunking: Chunking,
 ) -> Callable[..., Any]:
-    """Turn `mode`, which works on lists of tensors, into a transform of `f`."""
     check_callable(f, chunking.label)
-    check_mask(mask)
+    request = Request(transformable(f), mask, argnums, input_mask, has_aux)
 
     def jacobian(*args: Any, **kwargs: Any) -> Tree:
-        inputs = Inputs(request, args)
-        parsed = check_mask(mask)  # The compiler cannot convert an array inside a transform.
-        builders = {}
-
-        def restricted(leaves: list[Tensor], *args: Any) -> tuple[list[Tensor], list[Tensor]]:
-            chosen, outputs, aux = call_and_choose(
-                lambda: f(*inputs.put(leaves, args), **kwargs), parsed, has_aux, mode is _by_rows
-            )
-            check_differentiable(chosen.choices, "the outputs that mask selects")
-            builders["outputs"] = chosen.tree
-            tensors, builders["aux"] = split_aux(aux)
-            return outputs, tensors
-
         with outside_inference_mode():
-            blocks, aux = mode(restricted, inputs, args, chunking)
-        result = builders["outputs"]([inputs.tree(row) for row in blocks])
-        return (result, builders["aux"](aux)) if has_aux else result
+            return mode(request, args, kwargs, chunking)
 
     def with_bar(*args: Any, **kwargs: Any) -> Tree:
         # A graph has no chunks left to count, and must not break halfway through the products.

@@ -14,22 +14,23 @@ from torch import Tensor
 from functx._core.checks import as_indices, as_int, as_tensor, describe, is_inexact
 from functx._core.eager import uncompiled
 from functx._core.guards import checked
+from functx._torch.questions import can_read_values
 from functx._torch.running import outside_transforms
 from functx._torch.wrappers import is_batched, whole_batch
 
 # One of the things between the commas of `x[..., a, b, c]`.
-Entry: TypeAlias = Any
+Part: TypeAlias = Any
 
 
-def positions_of(x: Tensor, entries: tuple[Entry, ...], name: str, of: str) -> Tensor:
-    """`arange(x.numel()).view(x.shape)[..., *entries]`. Errors call the two `name` and `of`."""
-    parsed = [parse(entry, name) for entry in entries]
-    covered = sum([_dims_covered(entry) for entry in parsed])
+def positions_of(x: Tensor, parts: tuple[Part, ...], name: str, of: str) -> Tensor:
+    """`arange(x.numel()).view(x.shape)[..., *parts]`. Errors call the two `name` and `of`."""
+    parsed = [parse(part, name) for part in parts]
+    covered = sum([_dims_covered(part) for part in parsed])
     if covered > x.ndim:
         fix = "a tuple has one entry per dim; use a list for several indices along the last dim"
         raise IndexError(
             f"{name} indexes {covered} dims, but {of} has shape {tuple(x.shape)}; "
-            + (fix if len(entries) > 1 else "give it no more dims than that, or pass None")
+            + (fix if len(parts) > 1 else "give it no more dims than that, or pass None")
         )
 
     # A position is a sum of one term for each dim. Each slice's term gets a dim of the result,
@@ -38,29 +39,31 @@ def positions_of(x: Tensor, entries: tuple[Entry, ...], name: str, of: str) -> T
     arrays: list[tuple[int, Tensor]] = []  # with the number of slices before each
     scalars: list[Tensor] = []
     dim = 0
-    for entry in [*[slice(None)] * (x.ndim - covered), *parsed]:
-        end = dim + _dims_covered(entry)
+    for part in [*[slice(None)] * (x.ndim - covered), *parsed]:
+        end = dim + _dims_covered(part)
         stride = math.prod(list(x.shape[end:]))
-        if entry is None:
-            terms.append(torch.zeros(1, dtype=torch.int64, device=x.device))
-        elif isinstance(entry, slice):
-            terms.append(_sliced(entry, x.shape[dim], x.device) * stride)
-        elif _is_boolean(entry):
-            chosen = _true_positions(entry, tuple(x.shape[dim:end]), name, of)
-            arrays.append((len(terms), chosen.to(x.device) * stride))
+        if part is None:
+            term = torch.zeros(1, dtype=torch.int64, device=x.device)
+        elif isinstance(part, slice):
+            term = _sliced(part, x.shape[dim], x.device)
+        elif _is_boolean(part):
+            term = _true_positions(part, tuple(x.shape[dim:end]), name, of).to(x.device)
         else:
-            term = _wrapped_indices(entry, x.shape, dim, name, of).to(x.device) * stride
-            if term.ndim:
-                arrays.append((len(terms), term))
-            else:
-                scalars.append(term)
+            term = _wrapped_indices(part, x.shape, dim, name, of).to(x.device)
+        term = term if stride == 1 else term * stride
+        if part is None or isinstance(part, slice):
+            terms.append(term)
+        elif term.ndim:
+            arrays.append((len(terms), term))
+        else:
+            scalars.append(term)
         dim = end
     if arrays:
         adjacent = arrays[0][0] == arrays[-1][0]
         terms.insert(arrays[0][0] if adjacent else 0, _joined([a for _, a in arrays], name))
 
-    positions = torch.zeros((), dtype=torch.int64, device=x.device)
-    for term in [*scalars, *terms]:
+    positions, *rest = [*scalars, *terms]
+    for term in rest:
         positions = positions.reshape((*positions.shape, *[1] * term.ndim)) + term
     return positions
 
@@ -69,32 +72,35 @@ def take(x: Tensor, positions: Tensor | None) -> Tensor:
     """`x.take(positions)`, which has no batching rule. `None` takes all of `x`."""
     if positions is None:
         return x
-    return x.flatten().gather(0, positions.flatten()).reshape(positions.shape)
+    taken = _flat(x).gather(0, _flat(positions))
+    return taken if positions.ndim == 1 else taken.reshape(positions.shape)
 
 
-def parse(entry: Entry, name: str) -> Tensor | slice | list[bool] | None:
-    """`entry` with its type checked. Booleans in a list stay there, for the compiler to count."""
-    if entry is None:
-        return None
-    if entry is ...:
+def _flat(x: Tensor) -> Tensor:
+    return x if x.ndim == 1 else x.flatten()
+
+
+def parse(part: Part, name: str) -> Tensor | slice | range | list[bool] | None:
+    """`part` with its type checked. Booleans in a list stay there, for the compiler to count."""
+    if part is None or isinstance(part, range):  # A range may be too long to list.
+        return part
+    if part is ...:
         raise IndexError(
             f"{name} holds a ... after its first entry, but it always applies to the last dims; "
             "write slice(None) for each dim to keep"
         )
-    if isinstance(entry, slice):
-        bounds = [entry.start, entry.stop, entry.step]
+    if isinstance(part, slice):
+        bounds = [part.start, part.stop, part.step]
         bounds = [None if b is None else as_int(b, f"each bound of {name}") for b in bounds]
         if bounds[2] == 0:
-            raise ValueError(f"{name} is {entry}, whose step is 0; use another step")
+            raise ValueError(f"{name} is {part}, whose step is 0; use another step")
         return slice(*bounds)
-    if isinstance(entry, range):
-        entry = list(entry)
-    if isinstance(entry, list) and entry and all(isinstance(item, bool) for item in entry):
-        return entry
-    values = as_tensor(entry, name)
+    if isinstance(part, list) and part and all(isinstance(item, bool) for item in part):
+        return part
+    values = as_tensor(part, name)
     if values.dtype == torch.bool:
         return values
-    untyped = not hasattr(entry, "dtype") and values.numel() == 0  # `[]` converts to float
+    untyped = not hasattr(part, "dtype") and values.numel() == 0  # `[]` converts to float
     if values.dtype == torch.uint8 or (is_inexact(values.dtype) and not untyped):
         raise TypeError(
             f"{name} must hold booleans or indices, got {describe(values)}; "
@@ -103,23 +109,23 @@ def parse(entry: Entry, name: str) -> Tensor | slice | list[bool] | None:
     return values.long() if untyped else as_indices(values, name)
 
 
-def _sliced(entry: slice, extent: int, device: torch.device) -> Tensor:
-    """`range(extent)[entry]`. torch takes no negative step, and 2.11 cannot trace `.indices`."""
+def _sliced(part: slice, extent: int, device: torch.device) -> Tensor:
+    """`range(extent)[part]`. torch takes no negative step, and 2.11 cannot trace `.indices`."""
     everything = torch.arange(extent, device=device)
-    if entry.step is None or entry.step > 0:
-        return everything[entry]
-    start, stop = (None if end is None else -1 - end for end in (entry.start, entry.stop))
-    return everything.flip(0)[start : stop : -entry.step]
+    if part.step is None or part.step > 0:
+        return everything[part]
+    start, stop = (None if end is None else -1 - end for end in (part.start, part.stop))
+    return everything.flip(0)[start : stop : -part.step]
 
 
-def _is_boolean(entry: Tensor | list[bool]) -> bool:
-    return isinstance(entry, list) or entry.dtype == torch.bool
+def _is_boolean(part: Tensor | range | list[bool]) -> bool:
+    return part.dtype == torch.bool if isinstance(part, Tensor) else isinstance(part, list)
 
 
-def _dims_covered(entry: Tensor | slice | list[bool] | None) -> int:
-    if entry is None:
+def _dims_covered(part: Tensor | slice | range | list[bool] | None) -> int:
+    if part is None:
         return 0
-    return entry.ndim if isinstance(entry, Tensor) and _is_boolean(entry) else 1
+    return part.ndim if isinstance(part, Tensor) and _is_boolean(part) else 1
 
 
 def _joined(arrays: list[Tensor], name: str) -> Tensor:
@@ -137,11 +143,15 @@ def _joined(arrays: list[Tensor], name: str) -> Tensor:
 def _wrapped_indices(indices: Any, shape: torch.Size, dim: int, name: str, of: str) -> Tensor:
     """`indices` along `dim`, checked, with the negative ones counted from the end."""
     size = shape[dim]
-    name, of = (text.replace("{", "{{").replace("}", "}}") for text in (name, of))
+    if isinstance(indices, range):  # One that is too long has a bad index among these.
+        indices = as_tensor(indices[: 2 * size + 1], name)
     fits_as_flags = indices.ndim > 0 and (
         (size > 2 and indices.shape[-1] == size)
         or (indices.numel() > 2 and indices.shape == shape[: dim + 1][-indices.ndim :])
     )
+    if not fits_as_flags and _all_within(indices, size):
+        return indices
+    name, of = (text.replace("{", "{{").replace("}", "}}") for text in (name, of))
     if fits_as_flags and indices.numel() > 0:
         flags = ((indices == 0) | (indices == 1)).all()
         message = (
@@ -156,6 +166,15 @@ def _wrapped_indices(indices: Any, shape: torch.Size, dim: int, name: str, of: s
     outside = (indices < -size) | (indices >= size)
     indices = checked(indices, outside, indices, message, [size], "IndexError")
     return torch.where(indices < 0, indices + size, indices)
+
+
+def _all_within(indices: Tensor, size: int) -> bool:
+    """Whether `indices` are seen to be in `range(size)`, in every example."""
+    if not can_read_values(indices) or (everywhere := whole_batch(indices)).numel() == 0:
+        return False
+    with outside_transforms():
+        low, high = torch.stack(everywhere.aminmax()).tolist()
+    return low >= 0 and high < size
 
 
 def _true_positions(flags: Any, shape: tuple[int, ...], name: str, of: str) -> Tensor:

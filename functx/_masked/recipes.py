@@ -10,20 +10,22 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from functx._masked.positions import take
+from functx._torch.questions import is_plain
 from functx._torch.wrappers import version_of
 
-_MIN_WIDTH = 64  # A narrower head costs less than pruning it.
+MIN_WIDTH = 64  # A narrower head costs less than pruning it.
+MIN_SAVING = 4  # Prune when the head is this many times wider than the selection.
 
 
 @dataclass
 class Recipe:
     """How to compute some entries of a tensor again. It holds no reference to that tensor."""
 
-    entries: Callable[[Tensor], Tensor]  # from flat positions [N] to values [N]
-    operands: Sequence[Tensor]  # what `entries` reads
+    values_at: Callable[[Tensor], Tensor]  # from flat positions [N] to values [N]
+    operands: Sequence[Tensor]  # what `values_at` reads
     width: int  # of the head
     previous: "Recipe | None" = None
     hooked: bool = False
@@ -52,6 +54,8 @@ def _head(
     _: Lookup, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor
 ) -> Recipe | None:
     """`F.linear(x, w, b)`, `addmm(b, x, w)`, `x @ w`, or `w @ x` for a vector `x`."""
+    if result.ndim == 0 or (width := result.shape[-1]) < MIN_WIDTH:
+        return None
     if func is F.linear and len(args) >= 2:
         x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias")
     elif kwargs or len(args) != (3 if func in _ADDMM else 2):
@@ -64,13 +68,13 @@ def _head(
     by_columns = func is not F.linear and weight.ndim != 1
     if func is not F.linear and weight.ndim == 1:
         x, weight = weight, x
-    if weight.ndim != 2 or x.numel() == 0 or (width := result.shape[-1]) < _MIN_WIDTH:
+    if weight.ndim != 2 or x.numel() == 0:
         return None
     if bias is not None and bias.shape != (width,):
         return None
     rows = result.numel() // width
 
-    def entries(positions: Tensor) -> Tensor:
+    def values_at(positions: Tensor) -> Tensor:
         positions = positions.to(x.device)
         columns = positions % width
         narrow = F.embedding(columns, weight.T if by_columns else weight)  # [N, features]
@@ -78,7 +82,7 @@ def _head(
         product = product.reshape(rows, len(columns))
         return (product if rows == 1 else product.gather(0, positions[None] // width)).squeeze(0)
 
-    return Recipe(entries, operands, width)
+    return Recipe(values_at, operands, width)
 
 
 def _rearranged(
@@ -93,13 +97,13 @@ def _rearranged(
     if not _is_constant((*rest, *kwargs.values()), indices):
         return None
     if func in _RESHAPES:
-        return Recipe(previous.entries, [], previous.width, previous)
+        return Recipe(previous.values_at, [], previous.width, previous)
 
-    def entries(positions: Tensor) -> Tensor:
+    def values_at(positions: Tensor) -> Tensor:
         moved = func(_numbered(shape, positions), *rest, **kwargs)
-        return previous.entries(take(moved, positions).long())
+        return previous.values_at(take(moved, positions).long())
 
-    return Recipe(entries, indices, previous.width, previous)
+    return Recipe(values_at, indices, previous.width, previous)
 
 
 def _elementwise(
@@ -119,14 +123,29 @@ def _elementwise(
     if func is Tensor.to and tensors:  # `x.to(other)` does not broadcast `other`.
         return None
 
-    def entries(positions: Tensor) -> Tensor:
-        picked = [_broadcast_entries(other, shape, positions) for other in others]
-        return func(*picked[:at], previous.entries(positions), *picked[at:], **kwargs)
+    seen = None if func in _LINEAR else args[at]
 
-    return Recipe(entries, tensors, previous.width, previous)
+    def values_at(positions: Tensor) -> Tensor:
+        picked = [_broadcast_values(other, shape, positions) for other in others]
+        operand = previous.values_at(positions)
+        if seen is not None:
+            operand = _with_values_of(take(seen.detach(), positions), operand)
+        return func(*picked[:at], operand, *picked[at:], **kwargs)
+
+    return Recipe(
+        values_at, tensors if seen is None else [*tensors, seen], previous.width, previous
+    )
 
 
-def _broadcast_entries(x: Any, shape: torch.Size, positions: Tensor) -> Any:
+def _with_values_of(seen: Tensor, repeated: Tensor) -> Tensor:
+    """The values that `f` saw, with the derivatives of `repeated`.
+
+    A narrower product rounds differently, which could move a value across a kink such as `relu`'s.
+    """
+    return torch.where(repeated.isfinite(), seen - (repeated.detach() - repeated), repeated)
+
+
+def _broadcast_values(x: Any, shape: torch.Size, positions: Tensor) -> Any:
     """`take(x.expand(shape), positions)`, without a backward pass as large as `shape`."""
     if not isinstance(x, Tensor) or x.ndim == 0:
         return x
@@ -139,11 +158,6 @@ def _numbered(shape: torch.Size, positions: Tensor) -> Tensor:
     size = math.prod(shape)
     dtype = torch.int32 if size < 2**31 else torch.int64
     return torch.arange(size, dtype=dtype, device=positions.device).view(shape)
-
-
-def is_plain(x: Any) -> bool:
-    """Whether `x` is a dense tensor of a class that leaves torch's operations as they are."""
-    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
 
 
 def _is_constant(value: Any, tensors: list[Tensor] | None) -> bool:
@@ -169,12 +183,13 @@ def _named(names: str) -> set[Any]:
 _ADDMM = _named("addmm")
 _RESHAPES = _named("view reshape flatten unflatten squeeze unsqueeze")  # Flat positions stay.
 _MOVES = _named("__getitem__ select narrow transpose t permute movedim")
-_ELEMENTWISE = _named(
-    "add sub mul div neg pow square __rsub__ __rtruediv__ __pow__ exp sin cos sigmoid tanh relu "
-    "leaky_relu elu gelu silu softplus logsigmoid contiguous clone float double to"
+_LINEAR = _named("add sub neg __rsub__ contiguous clone float double to")
+_NONLINEAR = _named(
+    "mul div pow square __rtruediv__ __pow__ exp sin cos sigmoid tanh relu leaky_relu elu gelu "
+    "silu softplus logsigmoid"
 )
 RULES = {
     **dict.fromkeys(_named("linear matmul mm mv __matmul__") | _ADDMM, _head),
     **dict.fromkeys(_RESHAPES | _MOVES, _rearranged),
-    **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    **dict.fromkeys(_LINEAR | _NONLINEAR, _elementwise),
 }

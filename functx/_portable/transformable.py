@@ -31,7 +31,7 @@ def transformable(f: Callable[_P, _R], /) -> Callable[_P, _R]:
     """
     check_callable(f, "transformable")
 
-    def portable(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def portable(*args: "_P.args", **kwargs: "_P.kwargs") -> _R:
         with PortableKernels():
             return f(*args, **kwargs)
 

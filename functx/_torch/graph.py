@@ -1,21 +1,27 @@
 """Reading the autograd graph."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.autograd.graph import Node
 
 
-def nodes_below(roots: Iterable[Node | None]) -> Iterator[Node]:
-    """Each node that a backward pass from `roots` can reach, once, the roots included."""
+def nodes_below(
+    roots: Iterable[Node | None], through: Callable[[Node], bool] | None = None
+) -> Iterator[Node]:
+    """Each node that a backward pass from `roots` can reach, once, the roots included.
+
+    With `through`, the walk ends at each node for which that is false.
+    """
     pending, seen = list(roots), set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
             yield node
-            pending += [source for source, _ in node.next_functions]
+            if through is None or through(node):
+                pending += [source for source, _ in node.next_functions]
 
 
 def saved(node: Node, name: str) -> Any:

@@ -1,7 +1,5 @@
 """What a transform asks before it chooses a path."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
@@ -62,6 +60,5 @@ def anywhere(flags: Tensor) -> bool:
 
 def examples_of(*tensors: Tensor) -> int:
     """How many examples the running `vmap`s give the most batched of `tensors`."""
-    if not in_transform():
-        return 1
-    return max((math.prod(whole_batch(x).shape[: -x.ndim or None]) for x in tensors), default=1)
+    counts = [torch.func.debug_unwrap(x).numel() // x.numel() for x in tensors if x.numel()]
+    return max(counts, default=1)

@@ -27,7 +27,17 @@ def layers(x: Tensor) -> Iterator[tuple[Transform, Tensor]]:
 
 def is_batched(x: Tensor) -> bool:
     """Whether any running `vmap` batches `x`."""
-    return any(transform.kind == "Vmap" for transform, _ in layers(x))
+    return bool(batch_levels(x))
+
+
+def batch_levels(x: Tensor) -> set[int]:
+    """The levels of the `vmap`s that batch `x`."""
+    levels = set()
+    while _functorch.is_functorch_wrapped_tensor(x):
+        if _functorch.is_batchedtensor(x):
+            levels.add(_functorch.maybe_get_level(x))
+        x = _functorch.get_unwrapped(x)
+    return levels
 
 
 class Derivatives(NamedTuple):

@@ -2,35 +2,31 @@
 
 import gc
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.func import grad, jacrev, vjp, vmap
 from torch.overrides import has_torch_function
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from functx import masked_jacrev
-from functx._masked import recipes
-from functx._masked.heads import call_and_select
+from functx._masked import call_and_choose
 from functx._masked.recipes import Recipe
 from tests.nesting import loop
+from tests.paths import slow_paths
 
 WIDTH = 96
 
 
 @pytest.fixture
-def pruned(monkeypatch):
-    """A function that says whether a head has been pruned, which looks up rows of its weight."""
-    calls = []
-
-    def embedding(*args):
-        calls.append(args[0].shape)
-        return F.embedding(*args)
-
-    monkeypatch.setattr(recipes, "F", SimpleNamespace(linear=F.linear, embedding=embedding))
-    return lambda: bool(calls)
+def pruned():
+    """A function that says whether every head so far has been pruned."""
+    with slow_paths() as messages:
+        yield lambda: not messages
 
 
 def compare(f):
@@ -126,7 +122,7 @@ def many_steps(x, w, b):
 
 UNPRUNABLE = {
     "softmax": lambda x, w, b: F.linear(x, w, b).softmax(-1),
-    "narrow": lambda x, w, b: F.linear(x, w[:8], b[:8]),
+    "narrow": lambda x, w, b: F.linear(x.repeat(3, 1), w[:8], b[:8]).flatten(),
     "scaled addmm": lambda x, w, b: torch.addmm(b, x, w.T, alpha=2),
     "matrix as bias": lambda x, w, b: torch.addmm(b * x[:, :1], x, w.T),
     "batch of weights": lambda x, w, b: x @ torch.stack([w.T, -w.T]),
@@ -181,32 +177,65 @@ def test_a_write_through_data(pruned):
         y.data.mul_(2)
         return y
 
-    assert_close(call_and_select(f, [3])[0], f()[[3]])
+    assert_close(call_and_choose(f, [3], False)[1], [f()[[3]]])
     assert not pruned()
 
 
-def test_autocast_around_the_call_or_inside_f(pruned):
+def test_autocast_around_the_call_or_inside_f():
     x, w = torch.randn(4), torch.randn(WIDTH, 4)
     low = torch.autocast("cpu", torch.bfloat16)
 
     def head(x):
         return F.linear(x, w)
 
-    assert_close(masked_jacrev(low(head), [3])(x), w[[3]].bfloat16().float())
-    assert not pruned()
-    assert_close(low(masked_jacrev(head, [3]))(x), w[[3]].bfloat16().float())
-    assert pruned()
+    with slow_paths() as messages:
+        assert_close(low(masked_jacrev(head, [3]))(x), w[[3]].bfloat16().float())
+        assert not messages
+        assert_close(masked_jacrev(low(head), [3])(x), w[[3]].bfloat16().float())
+        assert "the head is not pruned" in messages[0]
 
 
 def test_values_and_aux(pruned):
     x, w = torch.randn(3, 4), torch.randn(WIDTH, 4)
 
     def selected(x):
-        return call_and_select(lambda: ({"y": (y := x @ w.T)}, y), ([0, 2], [5, 7]), has_aux=True)
+        return call_and_choose(lambda: ({"y": (y := x @ w.T)}, y), ([0, 2], [5, 7]), True)[1:]
 
     values, _, logits = vjp(selected, x, has_aux=True)
     assert_close(logits, x @ w.T)
-    assert_close(values, {"y": logits[[0, 2], [5, 7]]})
+    assert_close(values, [logits[[0, 2], [5, 7]]])
+    assert pruned()
+
+
+def test_the_backward_pass_is_as_narrow_as_the_mask():
+    x, w = torch.randn(32), torch.randn(1000, 32)
+    with FlopCounterMode(display=False) as counter:
+        masked_jacrev(lambda x: F.linear(x, w).tanh(), range(8))(x)
+    forward, narrow = 2 * w.numel(), 2 * 8 * 32
+    assert forward < counter.get_total_flops() <= forward + narrow + 8 * narrow
+
+
+@pytest.mark.parametrize("before", [torch.positive, torch.tanh], ids=["logits", "tanh"])
+@pytest.mark.parametrize("kink", [F.relu, F.leaky_relu])
+def test_a_value_on_a_kink_stays_on_its_side(before, kink, pruned):
+    for _ in range(20):
+        x, w = torch.randn(96) / 30, torch.randn(512, 96)
+
+        def f(x, w=w):
+            y = before(F.linear(x, w))
+            return kink(y - y.detach().topk(5).values[-1])
+
+        top = (w @ x).topk(5).indices
+        wanted = torch.autograd.functional.jacobian(lambda x, top=top: f(x)[top], x)
+        assert_close(masked_jacrev(f, top)(x), wanted)
+    assert pruned()
+
+
+def test_an_infinite_logit(pruned):
+    x, w, shift = torch.randn(4), torch.randn(WIDTH, 4), torch.zeros(WIDTH)
+    shift[2] = -torch.inf
+    got = masked_jacrev(lambda x: (w @ x + shift).sigmoid(), [2, 3])(x)
+    assert_close(got, jacrev(lambda x: (w @ x + shift).sigmoid())(x)[2:4])
     assert pruned()
 
 
@@ -261,3 +290,38 @@ def test_write_through_data_that_was_taken_before_the_head():
     x = torch.randn(3).double()
     wanted = torch.func.jacrev(f)(x)[[3, 7]]
     torch.testing.assert_close(masked_jacrev(f, [3, 7])(x), wanted)
+
+
+COMPILED = {
+    "linear": (lambda x, w, b: F.linear(x[0], w, b), True),
+    **{name: (PRUNABLE[name], True) for name in ("matmul", "last token", "image", "activation")},
+    **{name: (PRUNABLE[name], False) for name in ("used twice", "scale of each row")},
+    **{name: (UNPRUNABLE[name], False) for name in ("softmax", "broadcast up", "written to")},
+}
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_compiled(name):
+    """Only `x` is differentiated, as that is when compiled code prunes."""
+    f, prunes = COMPILED[name]
+    xs, w, b = (torch.randn(shape).double() for shape in [(2, 3, 4), (WIDTH, 4), (WIDTH,)])
+    w.requires_grad_()
+    rows, sizes = torch.tensor([[2, -1, 0, 5], [1, 1, 3, 4]]), []
+
+    def note_sizes(graph, _):
+        values = [node.meta.get("val") for node in graph.graph.nodes]
+        sizes.extend(x.numel() for x in values if isinstance(x, torch.Tensor))
+        return make_boxed_func(graph)
+
+    def plain(x, rows):
+        return jacrev(lambda x: f(x, w, b)[..., rows])(x)
+
+    torch.compiler.reset()
+    ours = vmap(lambda x, rows: masked_jacrev(f, rows)(x, w, b))
+    backend = aot_autograd(fw_compiler=note_sizes, bw_compiler=lambda g, _: make_boxed_func(g))
+    got = torch.compile(ours, backend=backend, fullgraph=True)(xs, rows)
+    wanted = loop(plain, (0, 0))(xs, rows)
+    assert_close(got, wanted)
+    assert_close(*(torch.autograd.grad(J.sin().sum(), w) for J in (got, wanted)))
+    cotangents_of_the_head = got[..., 0, 0].numel() * WIDTH
+    assert (max(sizes) < cotangents_of_the_head) == prunes

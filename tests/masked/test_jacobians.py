@@ -1,6 +1,8 @@
 """Masked Jacobians against `jacrev` and `jacfwd` of the indexed function."""
 
+import gc
 import itertools
+import weakref
 from collections import namedtuple
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch.func import functional_call, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 
 from functx import masked_jacfwd, masked_jacrev, params_of
-from functx._masked.masks import select
+from tests.masked.selecting import select
 from tests.nesting import loop
 
 both = pytest.mark.parametrize("masked", [masked_jacrev, masked_jacfwd])
@@ -224,8 +226,11 @@ def test_progress_counts_chunks(masked, capsys):
         (table, {"argnums": (0,), "input_mask": ([9],)}, IndexError, r"input_mask\[0\]"),
         (table, {"argnums": 1}, IndexError, "argnums holds 1.*1 positional"),
         (table, {"argnums": (0, -1)}, ValueError, "argument 0 twice"),
-        (table, {"argnums": [0]}, TypeError, "argnums must be an int or a tuple"),
-        (table, {"argnums": ()}, TypeError, "argnums must be an int or a tuple"),
+        (table, {"argnums": 0.5}, TypeError, "argnums must be an int"),
+        (table, {"argnums": ()}, ValueError, "argnums is empty"),
+        (table, {"mask": range(10**12)}, IndexError, "mask holds the index 5"),
+        (table, {"mask": range(-(10**12), 0)}, IndexError, "mask holds the index -1000000000000"),
+        (table, {"mask": np.array([2**64 - 1], "u8")}, IndexError, "mask holds the index"),
         (table, {"chunk_size": 0}, ValueError, "chunk_size must be at least 1"),
         (table, {"has_aux": True}, TypeError, r"\(output, aux\)"),
         (torch.argsort, {}, TypeError, "the output must be real floating point.*int64"),
@@ -262,3 +267,26 @@ def test_slices_select_as_in_python():
     for start, stop, step in itertools.product(ends, ends, (None, 2, -1, -3)):
         got = select(torch.arange(5), slice(start, stop, step))
         assert got.tolist() == list(range(5))[start:stop:step]
+
+
+@both
+def test_argnums_may_be_a_list(masked):
+    x, y = randn(3), randn(3)
+    assert_close(masked(torch.mul, [1], argnums=[1, 0])(x, y), (x.diag()[[1]], y.diag()[[1]]))
+
+
+@both
+def test_the_output_is_freed_without_the_collector(masked):
+    def f(x):
+        y = x.sin()
+        outputs.append(weakref.ref(y))
+        return {"y": y}
+
+    outputs, jacobian = [], masked(f, {"y": [3]})
+    jacobian(randn(9))  # The first call imports, which leaves garbage of its own.
+    gc.disable()
+    try:
+        jacobian(randn(9))
+        assert outputs[-1]() is None
+    finally:
+        gc.enable()

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from torch.func import vmap
 from torch.testing import assert_close
 
-from functx._masked.masks import check_mask, select
+from functx._masked import check_mask
+from tests.masked.selecting import select
 from tests.nesting import loop
 
 X = torch.arange(120.0).view(2, 3, 4, 5)

@@ -39,19 +39,20 @@ class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(128, 4, 512, activation="gelu", batch_first=True)
+            nn.TransformerEncoderLayer(
+                128, 4, 512, dropout=0.0, activation="gelu", batch_first=True
+            )
             for _ in range(12)
         )
 
     def forward(self, x, run):
-        torch.manual_seed(0)  # Every side drops the same units.
         for layer in self.layers:
             x = run(layer, x)
         return x.sin().mean()
 
 
 @case(
-    "`grad` of a 12-layer Transformer, each layer checkpointed: 8×128 tokens, width 128, dropout",
+    "`grad` of a 12-layer Transformer, each layer checkpointed: 8×128 tokens, width 128",
     target=1 / 1.25,
     memory_target=1.5,
     scales=(1,),

@@ -1,0 +1,31 @@
+"""Custom `autograd.Function`s under `torch.func`."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+from torch._functorch import autograd_function
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+from torch.autograd.forward_ad import unpack_dual
+
+from functx._torch.running import running_transforms
+from functx._torch.substituting import batched_like, level_of, unwrappings
+
+# Under a transform, `F.apply(*args)` is `apply_function(F, *args)`, which a function mode sees.
+apply_function: Any = autograd_function.custom_function_call
+
+
+def without_own_tangent(x: Tensor) -> Tensor:
+    """In a `jvp` rule, `x` with the tangents of outer forward passes only.
+
+    `generate_vmap_rule` runs the rule under a `vmap`, where `unpack_dual` cannot see the tangent.
+    """
+    stack = running_transforms()
+    level = max(transform.level for transform in stack if transform.kind == "Jvp")
+    layers = unwrappings(x)
+    wrappers = [layer for layer in layers if level_of(layer) > level]
+    with ExitStack() as suspended:
+        for _ in stack[level:]:
+            suspended.enter_context(temporarily_pop_interpreter_stack())
+        primal = unpack_dual(layers[len(wrappers)]).primal
+    return batched_like(wrappers, primal)

@@ -1,6 +1,7 @@
 """The function transforms that `torch.func` lacks."""
 
 from functx import plot
+from functx._checkpoint import checkpoint
 from functx._dedup import Dedup, dedup, unique
 from functx._masked import masked_jacfwd, masked_jacrev
 from functx._patches import fold, normalized_unfold, patch_counts, patchwise, scale_grad, unfold
@@ -23,6 +24,7 @@ __all__ = [
     "Sparsity",
     "Unravel",
     "bincount",
+    "checkpoint",
     "dedup",
     "fold",
     "hessian_sparsity",

@@ -8,7 +8,10 @@ The plain side is never run under `vmap`, only in a Python loop, so it may read 
 
 import itertools
 import shutil
+import sys
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.autograd import forward_ad
@@ -29,6 +32,8 @@ def assert_lawful(f, plain, *args, wrt=None, batched=None, fullgraph=False, fini
     assert_nests(f, plain, *args, wrt=wrt, batched=batched)
     assert_each_argument(f, plain, *args, wrt=wrt, batched=batched)
     assert_autograd(f, plain, *args, wrt=wrt)
+    assert_duals_inside_transforms(f, plain, *args, wrt=wrt)
+    assert_threads(f, *args, wrt=wrt)
     assert_dtypes(f, plain, *args, wrt=wrt)
     assert_compiles(f, plain, *args, wrt=wrt, batched=batched, fullgraph=fullgraph)
     if fullgraph:
@@ -116,6 +121,77 @@ def assert_autograd(f, plain, *args, wrt=None):
         _compare(second_order, f, plain, f"create_graph of {chosen}")
         _compare(dual, f, plain, f"forward_ad of {chosen}")
     assert_close(list(args), before, rtol=0, atol=0, equal_nan=True, msg="an input was changed")
+
+
+def assert_duals_inside_transforms(f, plain, *args, wrt=None):
+    """`forward_ad` used inside `grad` and `jacrev`, and around `grad` and `vmap`."""
+    wrt = _floating(args, wrt)
+    origin = torch.zeros(DIRECTIONS, dtype=torch.float64, device=args[0].device)
+
+    def tangent_of(g):
+        def pushed(t, *args):
+            with forward_ad.dual_level():
+                y, tangent = forward_ad.unpack_dual(g(forward_ad.make_dual(t, _uneven(t)), *args))
+            return 0 * y if tangent is None else tangent
+
+        return pushed
+
+    def dual_of_constants(g):
+        """The dual tensors depend on nothing that the transform around them tracks."""
+        return lambda t, *args: tangent_of(g)(origin, *args) * t.exp().sum()
+
+    for stack in [
+        ("grad", tangent_of),
+        ("jacrev", tangent_of),
+        ("grad", dual_of_constants),
+        (tangent_of, "grad"),
+        (tangent_of, "vmap"),
+    ]:
+
+        def run(g, mapper, stack=stack):
+            g = _along_directions(g, wrt, summarize=True)
+            for step in reversed(stack):
+                g = step(g) if callable(step) else _apply(step, g, mapper, wrt, in_dim=0)
+            return g(origin, *args)
+
+        if wrt:
+            _compare(run, f, plain, " of ".join(getattr(s, "__name__", s) for s in stack))
+
+
+def assert_threads(f, *args, wrt=None):
+    """Calls that overlap in threads give what one gives alone, and change no global setting."""
+    wrt, start = _floating(args, wrt), threading.Barrier(3)
+
+    def calls():
+        return _backward(f, args, wrt), grad(_loss(f), wrt)(*args) if wrt else ()
+
+    def overlapping(_):
+        start.wait()
+        return [calls() for _ in range(2)]
+
+    alone, before, interval = calls(), process_settings(), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            results = list(pool.map(overlapping, range(3)))
+    finally:
+        sys.setswitchinterval(interval)
+    _assert_same(results, [[alone] * 2] * 3, "threads")
+    assert process_settings() == before, "threads left a process-wide setting changed"
+
+
+def process_settings():
+    """What a call might change for all threads."""
+    compiler = sys.modules.get("torch._dynamo.eval_frame")
+    attention = ("flash", "math", "mem_efficient", "cudnn")
+    return {
+        "warning filters": list(warnings.filters),
+        "compiler's stance": compiler._stance.stance if compiler else "default",
+        "attention": [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in attention],
+        "backends": (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled),
+        "module hooks": list(torch.nn.modules.module._global_forward_pre_hooks),
+        "Function.apply": vars(torch.autograd.Function)["apply"],
+    }
 
 
 def assert_dtypes(f, plain, *args, wrt=None, dtypes=(torch.float32, torch.float16, torch.bfloat16)):

@@ -1,5 +1,7 @@
 """The nesting harness must fail on the faults that it exists to find."""
 
+import time
+
 import pytest
 import torch
 
@@ -40,3 +42,27 @@ def test_finds_the_slow_fallback():
 def test_finds_a_changed_dtype():
     with pytest.raises(AssertionError, match="became"):
         nesting.assert_dtypes(lambda x: x.double(), lambda x: x, X)
+
+
+def test_finds_a_tangent_that_is_dropped_inside_grad():
+    def careless(x):
+        """Takes a tensor that nothing outside tracks for a constant."""
+        tracked = x.requires_grad or not torch._C._are_functorch_transforms_active()
+        return x.sin() if tracked else x.detach().sin()
+
+    nesting.assert_duals_inside_transforms(torch.sin, torch.sin, X)
+    with pytest.raises(AssertionError, match="grad of dual_of_constants"):
+        nesting.assert_duals_inside_transforms(careless, torch.sin, X)
+
+
+def test_finds_state_that_threads_share():
+    def careless(x):
+        calls.append(None)
+        time.sleep(0.02)
+        overlapping = len(calls)
+        calls.pop()
+        return x * overlapping
+
+    calls = []
+    with pytest.raises(AssertionError, match="threads"):
+        nesting.assert_threads(careless, X)

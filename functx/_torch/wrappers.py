@@ -10,6 +10,7 @@ from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 
 from functx._torch.running import Transform, in_forward_ad, outside_transforms, running_transforms
+from functx._torch.substituting import of_substitute
 
 
 def layers(x: Tensor) -> Iterator[tuple[Transform, Tensor]]:
@@ -30,6 +31,7 @@ def is_batched(x: Tensor) -> bool:
     return bool(batch_levels(x))
 
 
+@of_substitute
 def batch_levels(x: Tensor) -> set[int]:
     """The levels of the `vmap`s that batch `x`."""
     levels = set()
@@ -47,6 +49,7 @@ class Derivatives(NamedTuple):
     levels: set[int]  # the levels of `torch.func` transforms, and 0 for `forward_ad`
 
 
+@of_substitute
 def derivatives_of(x: Tensor) -> Derivatives:
     """Who differentiates `x`. Its own attributes speak only of the innermost transform."""
     recording, stack, levels = torch.is_grad_enabled(), running_transforms(), set()
@@ -72,6 +75,7 @@ def _has_tangent(x: Tensor, inner_transforms: int) -> bool:
         return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
+@of_substitute
 def whole_batch(x: Tensor) -> Tensor:
     """The plain tensor under all of `x`'s wrappers, with the dims of every `vmap` in front.
 
@@ -104,6 +108,7 @@ def version_of(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
+@of_substitute
 def is_recorded(x: Tensor) -> bool:
     """Whether any reverse pass tracks `x`. `requires_grad` speaks for one wrapper only."""
     while not x.requires_grad and _functorch.is_functorch_wrapped_tensor(x):

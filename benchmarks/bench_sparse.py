@@ -4,8 +4,9 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch.func import hessian, jacrev
+from torch.func import hessian, jacfwd, jacrev
 
+from benchmarks import meshes
 from benchmarks.harness import Work, case
 from functx import hessian_sparsity, jacobian_sparsity, sparse_hessian, sparse_jacobian
 
@@ -67,3 +68,50 @@ def sparse_rosenbrock(scale: int) -> Work:
 @case("The same, with the pattern detected on each call")
 def sparse_rosenbrock_detected(scale: int) -> Work:
     return rosenbrock_hessian(scale, known=False)
+
+
+def on_simplices(nodes: int, dims: int) -> Work:
+    mesh, u = meshes.mesh(nodes, dims), torch.rand(nodes)
+    residual = meshes.residual_on(mesh)
+    pattern = jacobian_sparsity(residual)(u)
+    jacobian, by_hand = sparse_jacobian(residual, pattern), meshes.assembly_on(mesh, pattern)
+    return Work(
+        lambda: jacobian(u).values,
+        {"`vmap(jacrev(element))` and `index_add`": lambda: by_hand(u)},
+        note=f"{pattern.num_colors} colours",
+    )
+
+
+@case("Sparse Jacobian: diffusion on 10,000 nodes of triangles, checked", target=1 / 2)
+def sparse_triangles(scale: int) -> Work:
+    return on_simplices(10_000 * scale, 2)
+
+
+@case("The same on 3,000 nodes of tetrahedra", target=1 / 2)
+def sparse_tetrahedra(scale: int) -> Work:
+    return on_simplices(3_000 * scale, 3)
+
+
+@case("Sparse Jacobian: bundle adjustment, 30 cameras and 1,000 points, checked", target=1 / 2)
+def sparse_bundle_jacobian(scale: int) -> Work:
+    scene = meshes.scene(30, 1_000 * scale)
+    pattern = jacobian_sparsity(scene.residual)(scene.x)
+    jacobian, by_hand = sparse_jacobian(scene.residual, pattern), meshes.jacobian_by_hand(scene)
+    return Work(
+        lambda: jacobian(scene.x).values,
+        {"blocks per observation": lambda: by_hand(scene.x)},
+        note=f"{pattern.num_colors} colours",
+    )
+
+
+@case("The Hessian of the same", target=1 / 2)
+def sparse_bundle_hessian(scale: int) -> Work:
+    scene = meshes.scene(30, 1_000 * scale)
+    pattern = hessian_sparsity(scene.loss)(scene.x)
+    sparse = sparse_hessian(scene.loss, pattern)
+    forward, reverse = (meshes.hessian_by_hand(scene, pattern, outer) for outer in (jacfwd, jacrev))
+    baselines = {
+        "blocks by `jacfwd(grad)`, assembled": lambda: forward(scene.x),
+        "blocks by `jacrev(grad)`, assembled": lambda: reverse(scene.x),
+    }
+    return Work(lambda: sparse(scene.x).values, baselines, note=f"{pattern.num_colors} colours")

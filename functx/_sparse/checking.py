@@ -39,6 +39,21 @@ def check_complete(
     return require(values, at_worst & suspect & (outside > noise), message)
 
 
+def check_lacking(
+    lacking: Tensor, columns: Tensor, magnitudes: Callable[[], Tensor], eps: float
+) -> None:
+    """Raise unless the values of the entries that a pattern lacks are zero, but for rounding.
+
+    `columns` and `magnitudes()`, the sums of the absolute values of what was added up, are those
+    of all entries. The lacking ones come last.
+    """
+    if anywhere(lacking != 0):
+        sizes, own = magnitudes(), columns[-len(lacking) :]
+        sums = sizes.new_zeros(int(columns.max()) + 1).scatter_add(0, columns, sizes)
+        noise = with_spill(tolerance(eps) * sums).gather(0, own)
+        checked(lacking, lacking.abs() > noise, own, missing("column {value}"))
+
+
 def missing(where: str) -> str:
     """The message for an entry that the pattern lacks."""
     return f"pattern misses an entry in {where}; detect it again for these arguments"

@@ -65,10 +65,9 @@ def by_colors(
     plan: Plan,
     dtypes: list[torch.dtype],
     chunk_size: int | None,
-    check: bool,
+    eps: float | None,
 ) -> Tensor:
     """The values `[nnz]` of the Jacobian of `y` in `x`, whose vjp is `pull`."""
-    eps = max([torch.finfo(dtype).eps for dtype in dtypes]) if check else None
     if plan.kind == "columns":
         values = _by_columns(pull, y, x, plan.on(x.device), dtypes, chunk_size, eps)
         if values is not None:

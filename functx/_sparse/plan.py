@@ -1,6 +1,7 @@
 """A colouring, worked out into what evaluation needs: what to seed, and where each entry lands."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ class Plan:
         columns: `[nnz]`, each entry's column index.
         slots: `[nnz]`, where each entry is found in the flattened `[count, width]` products.
         probe: `[height]`, unequal weights for checking.
+        memory: What assembly by elements has learnt of the functions that had this pattern.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class Plan:
         sizes = self.entry_colors().bincount(minlength=self.count)
         self._starts: list[int] = [0, *sizes.cumsum(0).tolist()]  # of each colour's entries
         self.probe = uneven(len(colors), colors.device)
+        self.memory: dict[Any, Any] = {}
         self._copies: dict[torch.device, Plan] = {}
         self._seeds = None
         if self.count * len(colors) <= _SEEDS_PER_ENTRY * len(rows):
@@ -80,6 +83,10 @@ class Plan:
     def entries_in(self, chunk: slice) -> slice:
         """Where the entries that a chunk of colours gives are, among all sorted by colour."""
         return slice(self._starts[chunk.start], self._starts[min(chunk.stop, self.count)])
+
+    def coordinates(self) -> tuple[Tensor, Tensor]:
+        """Each entry's row and column index in the matrix itself, whatever the kind."""
+        return (self.columns, self.rows) if self.kind == "columns" else (self.rows, self.columns)
 
     def entry_colors(self) -> Tensor:
         """`[nnz]`, the colour of the product from which each entry is read."""

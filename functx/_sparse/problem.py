@@ -20,6 +20,7 @@ class Problem:
     Attributes:
         x: `[n]`, the point.
         dtypes: The types of the leaves of the inputs, and of the outputs once `f` has run.
+        maker: Is the same for functions that are likely to run the same operations.
         with_aux: Pairs a result with the aux that holds the given tensors, if `f` has one.
     """
 
@@ -32,6 +33,7 @@ class Problem:
         has_aux: bool,
     ) -> None:
         self._flat = flat = FlatFunction(f, args, kwargs, argnums, has_aux)
+        self.maker = getattr(f, "__code__", type(f))
         self.with_aux = flat.with_aux
         self.dtypes: list[torch.dtype] = []
         for at in flat.positions:
@@ -48,13 +50,12 @@ class Problem:
         return y.flatten(), aux
 
     def gradient(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The gradient `[n]` of `f` at an `x` that is being differentiated, and its aux."""
-        if torch.compiler.is_compiling():
-            return torch.func.grad(self._scalar, has_aux=True)(x)
-        y, aux = self._scalar(x)  # `x` is tracked already, so this spares a level of wrappers.
+        """The gradient `[n]` of `f` at a tracked `x`, by plain autograd, and its aux."""
+        y, aux = self.scalar(x)
         return backward(y, x, torch.ones_like(y), create_graph=True), aux
 
-    def _scalar(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def scalar(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The one number that `f` returns at `x`, and the tensors of its aux."""
         y, aux = self._output(x)
         if y.numel() != 1:
             raise ValueError(

@@ -166,7 +166,9 @@ def _evaluator(
         problem = Problem(f, positions, args, kwargs, has_aux)
         found = _detect(problem, purpose) if pattern is None else pattern
         with outside_inference_mode():
-            values, aux = evaluate(problem, found, purpose, chunk_size, bool(check))
+            values, aux = evaluate(
+                problem, found, purpose, chunk_size, bool(check), once=pattern is None
+            )
         return problem.with_aux(SparseMatrix(values, found), aux)
 
     def detected_and_evaluated(*args: Any, **kwargs: Any) -> Any:

@@ -42,17 +42,25 @@ KINDS = [
 
 
 def counting(f):
-    """`f`, and a list that gains the number of products in each batch that reaches its input."""
+    """`f`, and a list that gains the number of products in each batch that passes through it."""
     sizes = []
 
-    def count(cotangent):
-        if cotangent is not None and is_batched(cotangent):
-            sizes.append(len(whole_batch(cotangent)))
+    class Counted(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x.clone())
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
 
-    return lambda x: x.register_hook(count) and f(x), sizes
+        @staticmethod
+        def backward(ctx, cotangent):
+            if is_batched(cotangent):
+                sizes.append(len(whole_batch(cotangent)))
+                return cotangent
+            return Counted.apply(cotangent) if f is fit else cotangent
+
+    return lambda x: f(Counted.apply(x)), sizes
 
 
-@pytest.mark.parametrize(("f", "sparse", "dense"), [KINDS[0], KINDS[2]])
+@pytest.mark.parametrize(("f", "sparse", "dense"), KINDS)
 @pytest.mark.parametrize(
     ("options", "wanted"),
     [({}, [3]), ({"check": False}, [2]), ({"chunk_size": 2}, [2, 1]), ({"chunk_size": 1}, [1] * 3)],

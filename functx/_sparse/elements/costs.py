@@ -1,0 +1,74 @@
+"""Whether elements or colours are the cheaper way, in units of one number that is read and written.
+
+The constants are rough times on a CPU. They choose between two exact methods.
+"""
+
+from typing import NamedTuple
+
+from functx._sparse.elements.chain import Chain
+from functx._sparse.elements.reading import Value
+
+_PASS = 100_000  # to start a batch of backward passes
+_NODE = 10_000  # to run a node of a backward pass, or to read one
+_INDEXED = 3  # for a number that is found by an index
+_LAYOUT = 50  # how many assemblies it costs to work out their indices
+
+
+class Size(NamedTuple):
+    """Of a Jacobian before it is summed: the paths from the input, and all their entries."""
+
+    paths: int
+    entries: float
+
+
+def cost_of_colors(chain: Chain, colors: int, nnz: int) -> float:
+    """The work of one product for each colour, through the whole graph."""
+    values = list(chain.links)
+    return _PASS + _NODE * len(values) + colors * _work(chain, values) + _INDEXED * nnz
+
+
+def cost_of_elements(chain: Chain, once: bool) -> float:
+    """The work of the stages' products and their assembly, with its layout if it serves `once`."""
+    products = sum(
+        _PASS + _NODE * len(stage.inside) + stage.products * _work(chain, stage.inside)
+        for stage in chain.stages.values()
+        if stage.products
+    )
+    paths, entries = expected_size(chain)
+    assembly = _NODE * paths + _INDEXED * entries
+    return _NODE * len(chain.links) + products + assembly * (_LAYOUT if once else 1)
+
+
+def expected_size(chain: Chain) -> Size:
+    """That of the whole Jacobian, if each index is about as frequent as any other."""
+    of_stage: dict[Value, Size] = {}
+
+    def of_cut(cut: Value) -> Size:
+        parts = [
+            _scaled(of_stage[v], chain.size(cut) / chain.size(v) if move.kind == "gather" else 1)
+            for v, move in chain.moves(cut)
+        ]
+        return Size(1, chain.size(cut)) if cut == chain.outline.x else _total(parts)
+
+    for value, stage in chain.stages.items():
+        parts = [_scaled(of_cut(cut), stage.products) for cut in stage.blocks]
+        of_stage[value] = _total(parts + [of_cut(cut) for cut in stage.constants])
+    return of_stage[chain.outline.y]
+
+
+def _work(chain: Chain, values: list[Value]) -> int:
+    """Of one product that passes through `values`."""
+    return sum(
+        max(chain.size(value), chain.size(operand))
+        * (_INDEXED if value[0] in chain.cuts else not (link.move and link.move.kind == "same"))
+        for value in values
+        for operand, link in chain.links[value]
+    )
+
+
+def _scaled(size: Size, factor: float) -> Size:
+    return Size(size.paths, size.entries * factor)
+
+
+def _total(sizes: list[Size]) -> Size:
+    return Size(sum(size.paths for size in sizes), sum(size.entries for size in sizes))

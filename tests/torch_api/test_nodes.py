@@ -1,0 +1,32 @@
+"""What autograd's nodes show of their operations."""
+
+import torch
+
+from functx._torch.nodes import argument_of, hooks_so_far, results_of
+
+
+def tracked(*shape):
+    return torch.ones(shape, dtype=torch.float64, requires_grad=True)
+
+
+def test_results():
+    node = tracked(2, 5).split([1, 4], 1)[0].grad_fn
+    described = [(tuple(r.shape), r.dtype, r.device.type) for r in results_of(node)]
+    assert described == [((2, 1), torch.float64, "cpu"), ((2, 4), torch.float64, "cpu")]
+
+
+def test_arguments():
+    assert argument_of(tracked(2, 3).sum((-1, 0)).grad_fn, "dim") == (-1, 0)
+    assert argument_of(tracked(2, 3).sum().grad_fn, "dim") is None
+    assert argument_of(tracked(5)[-3:].grad_fn, "start") == -3
+    joined = torch.cat([torch.ones(2, 1), tracked(2, 3)], -1)
+    assert argument_of(joined.grad_fn, "shapes") == ((2, 1), (2, 3))
+    assert argument_of(torch.cat([tracked(2)]).grad_fn, "shapes") == ((2,),)
+
+
+def test_hooks_are_counted():
+    y = tracked(2).sin()
+    for register in (y.register_hook, y.grad_fn.register_hook, y.grad_fn.register_prehook):
+        before = hooks_so_far()
+        register(print)
+        assert hooks_so_far() > before

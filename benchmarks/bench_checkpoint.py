@@ -6,7 +6,7 @@ from torch import nn
 from torch.func import functional_call, grad
 
 from benchmarks.harness import Work, case
-from functx._checkpoint import checkpoint
+from functx import checkpoint
 
 
 @case(

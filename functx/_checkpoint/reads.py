@@ -5,9 +5,9 @@ the order in which the first run met them, since `functional_call` may have put 
 parameters back in between.
 """
 
+import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.func import debug_unwrap
 
 from functx._core.checks import describe
-from functx._torch.intercepting import intercepting
 from functx._torch.operators import Operator, name_of, named_arguments, written_arguments
 from functx._torch.running import running_transforms
 from functx._torch.substituting import (
@@ -36,6 +35,7 @@ _PROPERTIES = ["shape", "dtype", "device", "ndim", "layout", "itemsize", "requir
 _PROPERTIES += ["is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse"]
 _METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 _METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex}
+_SEQUENCES, _SCALARS = (tuple, list), {int, float, bool, str, type(None)}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -61,17 +61,13 @@ class Run(Substituting):
         ] = {}  # given ones, as a call inside a transform returned them
         self.in_call = False
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with intercepting(self.run_operator), self:
-            yield
-
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func in _METADATA:
             return func(*args, **(kwargs or {}))
-        own_args, own_kwargs = self.resolved((args, kwargs or {}), func)
+        own_args = self.resolved(args, func)
+        own_kwargs = self.resolved(kwargs, func) if kwargs else {}
         was_in_call, self.in_call = self.in_call, True
         try:
             result = self.call(func, own_args, own_kwargs)
@@ -190,7 +186,7 @@ class FirstRun(Run):
 
     def run_operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.in_call and name_of(op) != "aten::lift_fresh":
-            addresses = {address_of(x) for x in _tensors_in((args, kwargs))}
+            addresses = {address_of(x) for x in _tensors_in((args, *kwargs.values()))}
             if addresses - self.made - self._arguments:
                 self.hidden = name_of(op)
         if names := _written_by(op) or _statistics_of(op):
@@ -291,19 +287,19 @@ def _map_tensors(f: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """For what torch's functions take. It runs on every call, and is quicker than a pytree."""
     if isinstance(tree, Tensor):
         return f(tree)
-    if isinstance(tree, tuple | list) and not isinstance(tree, torch.Size):
-        items = [_map_tensors(f, item) for item in tree]
-        if all(new is old for new, old in zip(items, tree, strict=True)):
+    if isinstance(tree, _SEQUENCES):
+        items = [item if type(item) in _SCALARS else _map_tensors(f, item) for item in tree]
+        if all(map(operator.is_, items, tree)):
             return tree
         return items if isinstance(tree, list) else tuple(items)
     if type(tree) is dict:
-        return {key: _map_tensors(f, value) for key, value in tree.items()}
+        return dict(zip(tree, _map_tensors(f, list(tree.values())), strict=True))
     if type(tree) is slice:
         return slice(*_map_tensors(f, (tree.start, tree.stop, tree.step)))
     return tree
 
 
 def _tensors_in(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    _map_tensors(lambda x: found.append(x) or x, tree)  # type: ignore[func-returns-value]
-    return found
+    if isinstance(tree, Tensor):
+        return [tree]
+    return [x for item in tree for x in _tensors_in(item)] if isinstance(tree, _SEQUENCES) else []

@@ -7,6 +7,7 @@ With `R(f)` for a call of `f` that saves only its inputs, each rule is another s
 So the backward pass keeps nothing either, which matters because `torch.func.grad` records it.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -17,7 +18,8 @@ from torch.func import jvp, vjp, vmap
 
 from functx._checkpoint.runs import Call
 from functx._torch.running import in_forward_ad, running_transforms
-from functx._torch.substituting import batched_by_all
+from functx._torch.saved import is_last_pass, release_saved
+from functx._torch.substituting import batched_by_all, level_of, unwrappings
 from functx._torch.wrappers import is_legacy_batched, is_recorded
 
 Pure: TypeAlias = Callable[..., tuple[Tensor, ...]]
@@ -39,6 +41,7 @@ class _Recomputed(torch.autograd.Function):
         ctx.f, ctx.known, *tensors = inputs
         ctx.save_for_backward(*tensors[: len(tensors) - ctx.known])
         ctx.save_for_forward(*tensors[: len(tensors) - ctx.known])
+        ctx.thread = threading.get_ident()
         ctx.set_materialize_grads(False)  # Zeros would turn an unused output's inf into NaN.
 
     @staticmethod
@@ -46,9 +49,14 @@ class _Recomputed(torch.autograd.Function):
         inputs, used = ctx.saved_tensors, _present(cotangents)
         wrt = [at for at in range(len(inputs)) if ctx.needs_input_grad[2 + at]]
         grads: dict[int, Tensor] = {}
+        tensors = [*inputs, *used.values()]
+        if is_last_pass(ctx.thread):  # Its own level will take no further derivative.
+            release_saved(ctx)
+            level = len(running_transforms())
+            tensors = [unwrappings(x)[level_of(x) == level] for x in tensors]
         if used and wrt:
             pullback = _Pullback(ctx.f, len(inputs), wrt, list(used))
-            grads = dict(zip(wrt, _recompute(pullback, *inputs, *used.values()), strict=True))
+            grads = dict(zip(wrt, _recompute(pullback, *tensors), strict=True))
         return None, None, *(grads.get(at) for at in range(len(inputs) + ctx.known))
 
     @staticmethod

@@ -46,7 +46,7 @@ class Call:
         if leaves is not given:
             args, kwargs = torch_pytree.tree_unflatten(leaves, structure)
         self.rerun = Rerun(f, leaves, structure, run)
-        with eager_stance(), self.rerun.draws.repeating() as drawn, run.running():
+        with eager_stance(), self.rerun.draws.repeating(run.run_operator) as drawn, run:
             self.result = f(*args, **kwargs)
         self._leaves, self._structure = torch_pytree.tree_flatten(self.result)
         self.obstacle = _obstacle(run)
@@ -111,7 +111,7 @@ class Rerun:
             stack.enter_context(_discarding_assignments(self.f, run))
             for mode in self.modes:
                 stack.enter_context(mode)
-            with self.draws.repeating() as drawn, run.running():
+            with self.draws.repeating(run.run_operator) as drawn, run:
                 result = self.f(*args, **kwargs)
         if run.unread:
             raise not_repeatable("read fewer tensors")

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from functx._torch.intercepting import handlers, intercepting, overload_with_generator
+from functx._torch.intercepting import Handler, handlers, intercepting, overload_with_generator
 from functx._torch.operators import Operator, name_of, named_arguments, unwatched
 
 # These carry the tag of a random operator, and draw nothing.
@@ -40,6 +40,10 @@ def watching_draws(notice: Callable[[Draw], None]) -> AbstractContextManager[Non
     return intercepting(_Listener(notice=notice))
 
 
+def _run(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
+
+
 class Draws:
     """Gives several blocks the same random numbers, and advances each generator only once.
 
@@ -51,10 +55,13 @@ class Draws:
         self._states: list[Tensor] = []
 
     @contextmanager
-    def repeating(self) -> Iterator[list[Draw]]:
-        """One such block. The list gains each of its draws."""
+    def repeating(self, run: Handler = _run) -> Iterator[list[Draw]]:
+        """One such block. The list gains each of its draws.
+
+        `run` is handed every operator, as by `intercepting`, at less cost than a second mode.
+        """
         made: list[Draw] = []
-        with intercepting(_Listener(made.append, self._states)):
+        with intercepting(_Listener(made.append, self._states, run)):
             yield made
 
 
@@ -82,18 +89,22 @@ class _Listener:
 
     notice: Callable[[Draw], None]
     states: list[Tensor] | None = None
+    run: Handler = _run
     count: int = 0
     passing: bool = False  # An inner block has dealt with the operator that is coming.
 
     def __call__(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.passing or (draw := draw_of(op, args, kwargs)) is None:
-            return op(*args, **kwargs)
+            return self.run(op, args, kwargs)
         blocks = [self, *(handler for handler in handlers() if isinstance(handler, _Listener))]
         state = _state_to_repeat(draw, blocks)
         for block in blocks:
             block.passing = True
         try:
-            return op(*args, **kwargs) if state is None else _repeat(draw, state, op, args, kwargs)
+            if state is None:
+                return self.run(op, args, kwargs)
+            with _starting_from(state, draw, op, args, kwargs) as call:
+                return self.run(*call)
         finally:
             for block in blocks:
                 block.passing = False
@@ -115,25 +126,27 @@ def _state_to_repeat(draw: Draw, blocks: list[_Listener]) -> Tensor | None:
     return state
 
 
-def _repeat(
-    draw: Draw, state: Tensor, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    if draw.generator is not None or draw.device.type == "cpu":
-        with unwatched():
-            own = torch.Generator(draw.device).set_state(state)
-        if draw.generator is not None:
-            args = tuple([own if isinstance(a, torch.Generator) else a for a in args])
-            return op(*args, **(kwargs | {"generator": own} if "generator" in kwargs else kwargs))
-        if (overload := overload_with_generator(op)) is not None:
-            return overload(*args, **kwargs | {"generator": own})
-    # The fused kernels of accelerators take no generator, so the default one is borrowed.
-    with _BORROWING:
-        current = _get_state(draw)
-        _set_state(draw.device, state)
-        try:
-            return op(*args, **kwargs)
-        finally:
-            _set_state(draw.device, current)
+@contextmanager
+def _starting_from(
+    state: Tensor, draw: Draw, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[tuple[Operator, tuple[Any, ...], dict[str, Any]]]:
+    """The call that repeats a draw, with a generator of its own wherever it can take one."""
+    overload = overload_with_generator(op) if draw.device.type == "cpu" else None
+    if draw.generator is None and overload is None:  # as in the fused kernels of accelerators
+        with _BORROWING:
+            current = _get_state(draw)
+            _set_state(draw.device, state)
+            try:
+                yield op, args, kwargs
+            finally:
+                _set_state(draw.device, current)
+        return
+    with unwatched():
+        own = torch.Generator(draw.device).set_state(state)
+    if any(isinstance(a, torch.Generator) for a in args):
+        yield op, tuple([own if isinstance(a, torch.Generator) else a for a in args]), kwargs
+    else:
+        yield overload or op, args, kwargs | {"generator": own}
 
 
 def _get_state(draw: Draw) -> Tensor:

@@ -3,13 +3,20 @@
 `saved_tensors_hooks` would reach them too, but `torch.func` refuses to run inside it.
 """
 
+import sys
+import threading
 from collections.abc import Iterable
 from functools import cache
+from itertools import takewhile
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._functorch import eager_transforms
 from torch.autograd.graph import Node
+
+_TRANSFORMS_FILE = eager_transforms.__file__
 
 
 class Saved(NamedTuple):
@@ -61,6 +68,37 @@ def saved_since(count: int, outputs: Iterable[Tensor], inputs: Iterable[Tensor])
             else:
                 found.append(Saved(node, name, None, handles))
     return found
+
+
+def is_last_pass(thread: int) -> bool:
+    """Whether the running backward pass is the one with which a `torch.func.grad` ends.
+
+    `grad` has that pass keep the graph and record another, though it then discards both. Only the
+    call stack tells it from a pass that `f` starts. A device runs it in a thread of its own, while
+    `thread`, which made the graph, waits.
+    """
+    engine = torch.autograd.graph._engine_run_backward.__code__
+    for own in dict.fromkeys([threading.get_ident(), thread]):
+        codes = _call_stack(own)
+        if engine in codes:
+            callers = takewhile(lambda code: code is not engine, codes[codes.index(engine) + 1 :])
+            names = [code.co_name for code in callers if code.co_filename == _TRANSFORMS_FILE]
+            return names[:2] == ["_autograd_grad", "grad_and_value_impl"]
+    return False
+
+
+def release_saved(ctx: Any) -> None:
+    """Free the tensors that a custom Function saved, although the pass keeps the graph."""
+    for handle in ctx._raw_saved_tensors:
+        handle.register_hooks(lambda _: None, lambda _: None)
+
+
+def _call_stack(thread: int) -> list[CodeType]:
+    codes, frame = [], sys._current_frames().get(thread)
+    while frame is not None:
+        codes.append(frame.f_code)
+        frame = frame.f_back
+    return codes
 
 
 def _names(kind: Any) -> list[str]:

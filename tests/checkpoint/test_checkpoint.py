@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import threading
 import warnings
 import weakref
@@ -14,8 +15,7 @@ from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, stack_module_state, vjp, vmap
 from torch.testing import assert_close
 
-from functx import segment_reduce, transformable
-from functx._checkpoint import checkpoint
+from functx import checkpoint, segment_reduce, transformable
 from tests.checkpoint.models import Cube, Stack, double
 from tests.paths import only_fast_paths, slow_paths
 
@@ -34,6 +34,14 @@ def backward(f):
 
 
 either = pytest.mark.parametrize("gradient", [backward, grad])
+
+
+@pytest.fixture(autouse=True)
+def _without_the_cycle_collector():
+    """Memory must come back at once, not when the collector happens to run."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def assert_changes_nothing(job, **tolerances):
@@ -326,6 +334,38 @@ def test_a_nested_checkpoint_does_not_keep_its_arguments(gradient):
         return y
 
     gradient(loss)(double(3))
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, vmap])
+def test_grad_frees_each_block_s_input_and_cotangent_as_it_goes(outer):
+    kept = []
+
+    def note(x):
+        kept.append(weakref.ref(torch.func.debug_unwrap(x).untyped_storage()))
+
+    def check(_):
+        assert [storage() for storage in kept] == [None, None]
+        kept.append("checked")
+
+    def loss(x):
+        (x := 2 * x).register_hook(check)
+        note(x := x + 1)
+        (y := checkpoint(torch.sin)(x)).register_hook(note)
+        return (3 * y).sum()
+
+    outer(grad(loss))(double(2, 3))
+    assert kept[-1] == "checked"
+
+
+def test_a_pass_that_f_starts_inside_grad_stays_differentiable():
+    def job(wrap):
+        def loss(x):
+            y = wrap(lambda x: x.sin() * x)(x).sum()
+            return y + torch.autograd.grad(y, x, create_graph=True)[0].square().sum()
+
+        return grad(loss)(double(3))
+
+    assert_changes_nothing(job)
 
 
 def test_inputs_are_released_by_the_backward_pass():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
-from functx._checkpoint import checkpoint
+from functx import checkpoint
 from tests import nesting
 from tests.checkpoint.models import Cube, Stack, double
 

@@ -1,0 +1,69 @@
+"""What `checkpoint` assumes of the tensors that autograd saves."""
+
+import threading
+
+import pytest
+import torch
+from torch.func import grad, vjp
+
+from functx._torch.saved import is_last_pass, node_count, release_saved, saved_since
+
+
+class Keep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x, None)
+        return x.clone()
+
+
+def test_saved_tensors_are_listed_in_order_and_can_be_packed():
+    x = torch.ones(2, requires_grad=True).exp()
+    count = node_count()
+    y = Keep.apply(x.sin())[torch.tensor([1])]
+    saved = saved_since(count, [y], [])
+    assert [(own.name, own.at) for own in saved] == [
+        ("self", None),
+        ("tensors", 0),
+        ("tensors", 1),
+        ("indices", 0),
+    ]
+    assert [own.content is None for own in saved] == [False, False, True, False]
+    assert torch.equal(saved[1].unpack(), x.sin())
+    assert not saved[0].is_packed
+    saved[0].handle.register_hooks(lambda _: "packed", lambda _: torch.zeros(2))
+    assert (saved[0].is_packed, saved[0].content) == (True, "packed")
+    assert torch.equal(saved[0].unpack(), torch.zeros(2))
+
+
+def test_unpacking_notices_a_write():
+    x, count = torch.ones(2, requires_grad=True), node_count()
+    (own,) = saved_since(count, [x.exp().add_(1)], [x])
+    with pytest.raises(RuntimeError, match="inplace"):
+        own.unpack()
+
+
+def test_only_the_pass_that_ends_grad_is_the_last():
+    seen, thread = [], threading.get_ident()
+
+    def f(x):
+        (y := x * 2).register_hook(lambda _: seen.append(is_last_pass(thread)))
+        torch.autograd.grad(y.sin(), x, create_graph=True)
+        return y.cos()
+
+    grad(f)(x := torch.ones(()))
+    vjp(f, x)[1](x)
+    assert seen == [False, True, False, False]
+    assert not is_last_pass(thread)
+
+
+def test_a_function_s_tensors_can_be_released():
+    x = torch.ones(2, requires_grad=True)
+
+    class Square(Keep):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+    release_saved((y := Square.apply(x)).grad_fn)
+    assert [own.content for own in saved_since(0, [y], [x])] == [None]

@@ -1,0 +1,103 @@
+"""What handing a function other tensors assumes of torch's private API."""
+
+import torch
+from torch import nn
+from torch.func import grad, jvp, vmap
+from torch.overrides import TorchFunctionMode
+
+from functx._torch.functions import apply_function, without_own_tangent
+from functx._torch.running import running_transforms
+from functx._torch.substituting import (
+    Substituting,
+    address_of,
+    are_of_vmap,
+    attribute_tables,
+    batched_by_all,
+    batched_like,
+    function_modes,
+    level_of,
+    storage_of,
+    unseen,
+    unwrappings,
+    without_transforms,
+)
+from functx._torch.wrappers import is_recorded
+from tests.checkpoint.models import Cube
+
+
+class Listing(TorchFunctionMode):
+    def __init__(self):
+        self.seen = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_modes_see_a_custom_function_under_a_transform_and_can_be_hidden_from():
+    x = torch.ones(2)
+    with Listing() as outer, Listing() as inner:
+        assert function_modes() == [outer, inner]
+        vmap(Cube.apply)(x)
+        with unseen():
+            x.cos()
+    assert apply_function in inner.seen
+    assert torch.Tensor.cos not in inner.seen
+
+
+def test_a_question_is_put_about_the_substitute():
+    class Tracking(Substituting):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(torch.ones(1, requires_grad=True))
+
+    x = torch.ones(1)
+    with Tracking():
+        assert is_recorded(x)
+
+
+def test_identities():
+    x, sparse = torch.ones(4), torch.ones(4).to_sparse()
+    assert address_of(x) != address_of(view := x[1:])
+    assert storage_of(x) == storage_of(view) != storage_of(sparse)
+
+
+def test_wrappers_come_off_and_go_on():
+    x = torch.arange(6.0).view(2, 3)
+
+    def f(y):
+        layers = unwrappings(y)
+        assert [level_of(layer) for layer in layers] == [2, 1, -1]
+        assert (are_of_vmap(layers[:2]), are_of_vmap(layers[1:2])) == (False, True)
+        assert unwrappings(batched_by_all())[-1].shape == (3, 0)
+        return (y * batched_like(layers, 2 * x)).sum()
+
+    assert torch.equal(vmap(grad(f), 1, 1)(x), 2 * x)
+
+
+def test_transforms_can_be_suspended():
+    def draw(x):
+        with without_transforms():
+            assert not running_transforms()
+            noise = vmap(torch.sin)(torch.rand(1))
+        return x + 0 * noise
+
+    vmap(draw)(torch.ones(2, 1))
+    (y := (x := torch.ones(1, requires_grad=True)) * 2).register_hook(draw)
+    torch.autograd.grad(y, x, torch.ones(2, 1), is_grads_batched=True)
+
+
+def test_only_the_innermost_tangent_is_dropped_under_a_vmap():
+    x = torch.ones(2)
+
+    def inner(x):
+        y, tangent = jvp(vmap(without_own_tangent), (x,), (x,))
+        assert not tangent.any()
+        return y
+
+    assert torch.equal(jvp(inner, (x,), (3 * x,))[1], 3 * x)
+
+
+def test_assignments_go_to_the_tables():
+    module = nn.BatchNorm1d(1)
+    module.running_mean = module.other = x = torch.ones(1)
+    assert [sum(y is x for y in table.values()) for table in attribute_tables(module)] == [1, 1]

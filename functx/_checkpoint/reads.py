@@ -17,7 +17,7 @@ from torch.func import debug_unwrap
 
 from functx._core.checks import describe
 from functx._torch.operators import Operator, name_of, named_arguments, written_arguments
-from functx._torch.running import running_transforms
+from functx._torch.running import is_traced, running_transforms
 from functx._torch.substituting import (
     Substituting,
     address_of,
@@ -139,7 +139,7 @@ class FirstRun(Run):
         pinned: The positions of those that a `grad` or `jvp` inside has wrapped. They cannot be
             replaced, as no mode sees the wrapping.
         verdicts: What `bool` gave for each batched tensor, which only an enclosing mode can know.
-        hidden: An operator that read an outside tensor where no function mode could see it.
+        obstacle: Why the run cannot be repeated, as far as its calls show.
     """
 
     def __init__(self) -> None:
@@ -150,7 +150,7 @@ class FirstRun(Run):
         self.before: dict[int, Tensor] = {}
         self.pinned: set[int] = set()
         self.verdicts: list[bool] = []
-        self.hidden: str | None = None
+        self.obstacle: str | None = None
         self.positions: dict[int, int] = {}  # by address
         self.sharing: dict[int, list[int]] = {}  # by storage, the positions that view it
         self._arguments: set[int] = set()
@@ -176,6 +176,8 @@ class FirstRun(Run):
         return x
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_traced():  # A trace follows tensors by their identity.
+            self.obstacle = "it runs a trace, such as the detection of a sparsity pattern"
         if func == _SET_DATA:
             with unseen():
                 self._save_before_write(debug_unwrap(args[0]))
@@ -188,7 +190,7 @@ class FirstRun(Run):
         if not self.in_call and name_of(op) != "aten::lift_fresh":
             addresses = {address_of(x) for x in _tensors_in((args, *kwargs.values()))}
             if addresses - self.made - self._arguments:
-                self.hidden = name_of(op)
+                self.obstacle = f"it runs {name_of(op)} outside Python, not on an argument"
         if names := _written_by(op) or _statistics_of(op):
             named = named_arguments(op, args, kwargs)
             if _written_by(op) or named.get("training", True):

@@ -131,8 +131,8 @@ class Rerun:
 
 
 def _obstacle(run: FirstRun) -> str | None:
-    if run.hidden:
-        return f"it runs {run.hidden} outside Python on a tensor that is not an argument"
+    if run.obstacle:
+        return run.obstacle
     for at in sorted(run.before):
         x = run.tensors[at]
         if any(derivatives_of(x)):

@@ -11,6 +11,8 @@ Colors: TypeAlias = np.ndarray[Any, Any]
 
 # rustworkx takes edges as Python tuples. Past this many, a colour or two is not worth the wait.
 _MAX_CONFLICTS = 20_000_000
+# A row is dense if it has this many times the entries of the median row.
+_DENSE = 3
 
 
 def color(matrix: csr_array, purpose: str) -> tuple[str, Colors]:
@@ -92,8 +94,28 @@ def color_star(matrix: csr_array) -> Colors:
     """Colours of a symmetric pattern's graph such that every path of four vertices has three.
 
     Then each edge has an end that is the only neighbour of its colour at the other end, so each
-    entry can be read alone from its own place or from its mirror image. Sets of colours are bits.
+    entry can be read alone, either where it stands or in its mirror image.
+
+    Rows that are much fuller than most, such as the cameras' in bundle adjustment, may get colours
+    that no other row has. Their products give their columns too, so the rest is coloured without
+    them. Greedy colouring instead lets the dense rows share, and pays for that in every small one.
     """
+    greedy, sizes = _greedy_star(matrix), np.diff(matrix.indptr)
+    colors, rest = np.zeros_like(greedy), np.arange(len(sizes))
+    used = 0
+    while len(rest) and sizes.max() > _DENSE * max(np.median(sizes), 1):
+        dense = 2 * sizes > sizes.max()
+        colors[rest[dense]] = used + color_rows(matrix[dense])
+        rest, matrix, used = rest[~dense], matrix[~dense][:, ~dense], _count(colors)
+        sizes = np.diff(matrix.indptr)
+    if not 0 < used < _count(greedy):
+        return greedy
+    colors[rest] = used + _greedy_star(matrix)
+    return min(greedy, colors, key=_count)
+
+
+def _greedy_star(matrix: csr_array) -> Colors:
+    """The fullest rows first, each in its lowest free colour. Sets of colours are bits."""
     size, starts = matrix.shape[0], matrix.indptr.tolist()
     bits = [0] * size  # each vertex's colour, or 0 until it has one
     once, twice = [0] * size, [0] * size  # the colours among its neighbours, and those repeated

@@ -12,12 +12,12 @@ from functx._sparse import coloring
 
 
 def assert_recovers(mask, purpose):
-    """Summing lines by colour loses no entry of a matrix with this pattern."""
+    """Summing rows or columns by colour loses no entry of a matrix with this pattern."""
     matrix = torch.randint(1, 1000, mask.shape)
     matrix = (matrix + matrix.T if purpose == "hessian" else matrix) * mask
     plan = Sparsity(mask)._plan_for(purpose)
-    lines = matrix.T if plan.kind == "columns" else matrix
-    products = lines.new_zeros(plan.count, plan.width).index_add(0, plan.colors, lines)
+    seeded = matrix.T if plan.kind == "columns" else matrix
+    products = seeded.new_zeros(plan.count, plan.width).index_add(0, plan.colors, seeded)
     assert_close(products.flatten()[plan.slots], matrix[mask])
     return plan
 
@@ -56,6 +56,43 @@ def test_the_cheaper_side_is_taken():
 @pytest.mark.parametrize("hub", [0, 5000, -1])
 def test_an_arrowhead_takes_two(hub):
     assert hessian_sparsity(lambda x: (x[hub] * x**2).sum())(torch.zeros(10_000)).num_colors == 2
+
+
+def bundle_adjustment(cameras, points, views=5, popularity=0.0, shared=0):
+    """The Hessian's pattern, for cameras of 9 unknowns, points of 3, and some that all share."""
+    chances = torch.arange(1.0, cameras + 1).pow(-popularity).expand(points, cameras)
+    seen = torch.eye(cameras + points + 1, dtype=torch.bool)
+    seen[cameras:-1, :cameras].scatter_(1, chances.multinomial(views), True)
+    seen[-1] = True
+    blocks = torch.repeat_interleave(torch.tensor([9] * cameras + [3] * points + [shared]))
+    order = blocks[torch.randperm(len(blocks))]
+    return (seen | seen.T)[order][:, order]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "count"),
+    [
+        ((30, 1000), {}, 273),
+        ((30, 300), {}, 273),
+        ((10, 300), {}, 93),
+        ((20, 300), {"popularity": 1.0}, 183),
+        ((10, 300), {"shared": 4}, 97),
+    ],
+)
+def test_dense_blocks_take_their_sizes_and_all_small_ones_share(sizes, options, count):
+    assert assert_recovers(bundle_adjustment(*sizes, **options), "hessian").count <= count
+
+
+def test_dense_blocks_that_meet_no_common_small_one_share():
+    mask = torch.block_diag(*[bundle_adjustment(4, 40, views=2) for _ in range(5)])
+    assert assert_recovers(mask, "hessian").count == 39
+
+
+@given(st.integers(1, 40), st.floats(0.5, 3), st.integers(0, 2**16))
+def test_random_patterns_with_uneven_rows(size, power, seed):
+    torch.manual_seed(seed)
+    square = torch.rand(size, size) < torch.arange(1.0, size + 1).pow(-power)
+    assert_recovers(square | square.T, "hessian")
 
 
 def test_a_chain_takes_three():

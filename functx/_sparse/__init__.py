@@ -1,10 +1,11 @@
 """Sparse Jacobians and Hessians: detect the pattern, colour it, take one product per colour.
 
-`coloring` and `detection` need the `sparse` extra, and are imported on first use.
+`coloring`, `detection` and `superlu` need the `sparse` extra, and are imported on first use.
 """
 
 from functx._sparse.matrix import SparseMatrix
 from functx._sparse.pattern import Sparsity
+from functx._sparse.solving import Factorization
 from functx._sparse.transforms import (
     hessian_sparsity,
     jacobian_sparsity,
@@ -13,6 +14,7 @@ from functx._sparse.transforms import (
 )
 
 __all__ = [
+    "Factorization",
     "SparseMatrix",
     "Sparsity",
     "hessian_sparsity",

@@ -12,7 +12,7 @@ from functx._sparse import structure
 from functx._sparse.indices import summed, taken
 from functx._sparse.pattern import Sparsity
 from functx._sparse.setting import check_dense_fits
-from functx._sparse.solving import Factorization, solve
+from functx._sparse.solving import Factorization
 from functx._torch.running import in_transform
 from functx._torch.trees import torch_pytree
 
@@ -230,7 +230,7 @@ class SparseMatrix:
     def _solved(self, values: Tensor, vectors: Tensor) -> Tensor:
         if self._factorization is None:
             self._factorization = Factorization()
-        return solve(self.pattern, values, vectors, self._factorization)
+        return self._factorization.solve(self.pattern, values, vectors)
 
     def _tensor(self, value: TensorLike, name: str) -> Tensor:
         return as_tensor(value, name, self.values.device, self.values.dtype)

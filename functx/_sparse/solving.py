@@ -23,11 +23,38 @@ from functx._torch.running import forward_grad_enabled
 from functx._torch.wrappers import is_legacy_batched
 
 
-def solve(pattern: Sparsity, values: Tensor, b: Tensor, factorization: "Factorization") -> Tensor:
-    """`A⁻¹ b`, for tensors of one inexact type."""
-    extra = values.ndim + 1 - b.ndim
-    values, b = values[(None,) * -extra], b[(None,) * extra]
-    return _solve(values, b, *pattern._indices.on(values.device), factorization.key, False)
+class Factorization:
+    """The LU factors of the matrices last solved with, beside a copy of what they were made from.
+
+    Comparing with that copy sees every change of `values`, through `.data` or NumPy too.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[tuple[Tensor, ...], int, list[Any]] = (), 0, []
+        _FACTORIZATIONS[id(self)] = self
+
+    def solve(self, pattern: Sparsity, values: Tensor, b: Tensor, adjoint: bool = False) -> Tensor:
+        """`A⁻¹ b`, or `A⁻ᴴ b` if `adjoint` is set, for tensors of one inexact type."""
+        extra = values.ndim + 1 - b.ndim
+        values, b = (values[(None,) * -extra], b[(None,) * extra]) if extra else (values, b)
+        return _solve(values, b, *pattern._indices.on(values.device), id(self), adjoint)
+
+    def of(self, values: Tensor, rows: Tensor, columns: Tensor, size: int) -> list[Any]:
+        """The factors of each of the matrices `[count, nnz]`."""
+        known, known_size, factors = self._last
+        given = values, rows, columns
+        if not (known and size == known_size and all(map(_is_same, known, given))):
+            require_extra()
+            from functx._sparse.superlu import Factors
+
+            indices = rows.numpy(force=True), columns.numpy(force=True)
+            factors = [Factors(row, *indices, size) for row in values.numpy(force=True)]
+            self._last = (values.clone(), rows, columns), size, factors
+        return factors
+
+
+# By `id`, which stands for one among the arguments of the operator.
+_FACTORIZATIONS: WeakValueDictionary[int, Factorization] = WeakValueDictionary()
 
 
 def _solve(*arguments: Any) -> Tensor:
@@ -80,37 +107,6 @@ class _Solve(torch.autograd.Function):
             for x, dim in zip((values, b), in_dims, strict=False)
         )
         return _solve(values, b, *rest), 0
-
-
-class Factorization:
-    """The LU factors of the matrices last solved with, beside a copy of what they were made from.
-
-    Comparing with that copy sees every change of `values`, through `.data` or NumPy too.
-
-    Attributes:
-        key: Stands for this object among the arguments of an operator.
-    """
-
-    def __init__(self) -> None:
-        self.key = id(self)
-        self._last: tuple[tuple[Tensor, ...], int, list[Any]] = (), 0, []
-        _FACTORIZATIONS[self.key] = self
-
-    def of(self, values: Tensor, rows: Tensor, columns: Tensor, size: int) -> list[Any]:
-        """The factors of each of the matrices `[count, nnz]`."""
-        known, known_size, factors = self._last
-        given = values, rows, columns
-        if not (known and size == known_size and all(map(_is_same, known, given))):
-            require_extra()
-            from functx._sparse.superlu import Factors
-
-            indices = rows.numpy(force=True), columns.numpy(force=True)
-            factors = [Factors(row, *indices, size) for row in values.numpy(force=True)]
-            self._last = (values.clone(), rows, columns), size, factors
-        return factors
-
-
-_FACTORIZATIONS: WeakValueDictionary[int, Factorization] = WeakValueDictionary()
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

@@ -59,7 +59,8 @@ class Factors:
         """
         assert self._lu is not None
         matrix, sizes, eps = self._matrix, abs(self._matrix), np.finfo(self._matrix.dtype).eps
-        b = sizes @ np.random.default_rng(0).uniform(1, 2, matrix.shape[0]).astype(sizes.dtype)
+        weights = np.random.default_rng(0).uniform(1, 2, matrix.shape[0])
+        b = (sizes.sum(1) * weights).astype(sizes.dtype)
         x = self._lu.solve(b)
         z, terms = self._lu.solve(np.sign(x), "H"), sizes @ abs(x)
         condition = (abs(z) * (terms / abs(x).sum())).sum()

@@ -4,24 +4,25 @@ A layer multiplies each of T tokens by its weight, so the weight's Jacobian is a
 products of an input and a cotangent. Where those factors are smaller than the sum, they are kept.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from functx._core.checks import accumulation_dtype
 from functx._core.chunking import chunks
-from functx._torch.running import in_forward_ad, in_transform, is_traced
-
-CACHED = 2**18  # entries of a temporary that stays in the processor's cache
+from functx._torch.questions import is_eager
+from functx._torch.running import in_forward_ad
 
 
 class Factors(NamedTuple):
     """`J[b, o, g, m, n] = Σ_t left[b, o, g, t, m] * right[b, o, g, t, n]`, for G groups.
 
-    A side that is the same for all outputs has O = 1. For an embedding, `left` is one-hot, and is
-    stored as the ids `[B, 1, 1, T, 1]`.
+    The side that holds the layer's input is the same for all outputs, and has O = 1. For an
+    embedding that is `left`, which is one-hot, and is stored as the ids `[B, 1, 1, T, 1]`.
     """
 
     left: Tensor
@@ -43,109 +44,67 @@ class Factors(NamedTuple):
         outputs = self.left.shape[1] if self.right.shape[1] == 1 else self.right.shape[1]
         return self.right.shape[0], outputs
 
+    @property
+    def tokens(self) -> int:
+        return self.right.shape[3]
+
     def map(self, f: Callable[[Tensor], Tensor]) -> "Factors":
-        return self._replace(left=f(self.left), right=f(self.right))
+        return Factors(f(self.left), f(self.right), self.height, self.cancels)
 
 
-# Factors, the entries `[B, O, P]`, or None for a parameter that the output does not depend on.
-Block: TypeAlias = Factors | Tensor | None
+# A sum of factors, with a term for each kind of use, as when an embedding is tied to the head.
+# Or else the entries `[B, O, P]`, or None for a parameter that the output does not depend on.
+Block: TypeAlias = list[Factors] | Tensor | None
+
+_B = TypeVar("_B", bound=Block)
 
 
-_B = TypeVar("_B", bound=Factors | Tensor)
-
-
-def map_block(f: Callable[[Tensor], Tensor], block: Block) -> Block:
-    """`block` with `f` applied to each of its tensors."""
-    return block.map(f) if isinstance(block, Factors) else None if block is None else f(block)
-
-
-def tensors_of(blocks: Sequence[Block]) -> list[Tensor]:
-    """Every tensor that `blocks` hold."""
-    parts = [b[:2] if isinstance(b, Factors) else (b,) for b in blocks if b is not None]
-    return [x for part in parts for x in part]
-
-
-def form(block: Block) -> list[Any]:
-    """What must agree for blocks to be concatenated as they are."""
-    return [(x.shape[1:], x.dtype) for x in tensors_of([block])]
-
-
-def stacked(blocks: Sequence[Block], sizes: Sequence[int]) -> Block:
-    """One parameter's blocks for runs of `sizes` samples, as one block."""
-    present = [block for block in blocks if block is not None]
-    if not present:
-        return None
-    if any(form(block) != form(present[0]) for block in present):
-        blocks = [None if block is None else entries(block) for block in blocks]
-        present = [block for block in blocks if block is not None]
-    sides = []
-    for side, like in enumerate(tensors_of(present[:1])):
-        parts = [
-            like.new_zeros(size, *like.shape[1:]) if block is None else tensors_of([block])[side]
-            for block, size in zip(blocks, sizes, strict=True)
-        ]
-        sides.append(torch.cat(parts))
-    if isinstance(present[0], Tensor):
-        return sides[0]
-    cancels = any(isinstance(block, Factors) and block.cancels for block in present)
-    return Factors(sides[0], sides[1], present[0].height, cancels)
-
-
-def are_plain_values(blocks: Sequence[Block]) -> bool:
-    """Whether nothing batches, differentiates or records what is done with `blocks`."""
-    if is_traced() or in_transform() or in_forward_ad():
-        return False
-    return not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors_of(blocks)))
-
-
-def entries(block: Factors | Tensor) -> Tensor:
-    """The block as `[B, O, P]`."""
+def entries(block: list[Factors] | Tensor) -> Tensor:
+    """The block as `[B, O, P]`. Factors are multiplied in at least float32."""
     if isinstance(block, Tensor):
         return block
-    left, right = _in_one_dtype(block)
-    if block.is_lookup:
-        rows = right.to(accumulation_dtype(right.dtype))
-        zeros = rows.new_zeros(*block.lead, *block.weight_shape)
-        scatter = zeros.scatter_add_ if are_plain_values([block]) else zeros.scatter_add
-        product = scatter(3, left.expand(rows.shape), rows).to(right.dtype)
-    elif left.shape[3] == 1:  # A matrix product over one token is much slower.
-        product = left.mT * right
-    else:
-        product = left.mT @ right
-    return product.flatten(2)
+    products = []
+    for term in widened(block):
+        left, right = in_one_dtype(term)
+        if term.is_lookup:
+            zeros = right.new_zeros(*term.lead, *term.weight_shape)
+            scatter = zeros.scatter_add_ if may_work_in_place([block]) else zeros.scatter_add
+            products.append(scatter(3, left.expand(right.shape), right))
+        else:  # A matrix product over one token is much slower than a broadcast.
+            products.append(left.mT * right if term.tokens == 1 else left.mT @ right)
+    return sum(products[1:], products[0]).flatten(2)
 
 
 def write_entries(block: Block, out: Tensor) -> None:
-    """`out.copy_(entries(block))` with nothing in between. It carries no derivative."""
+    """`out.copy_(entries(block))` with nothing large in between. It carries no derivative."""
     if block is None:
         out.zero_()
-    elif isinstance(block, Tensor) or block.right.dtype != out.dtype:
-        out.copy_(entries(block))
+    elif isinstance(block, Tensor):
+        out.copy_(block)
     else:
-        left, right = _in_one_dtype(block)
-        target = out.unflatten(2, block.weight_shape)
-        if block.is_lookup and accumulation_dtype(out.dtype) == out.dtype:
+        term = widened(block)[0]
+        left, right = in_one_dtype(term)
+        target = out.unflatten(2, term.weight_shape)
+        direct = len(block) == 1 and right.dtype == out.dtype
+        if direct and term.is_lookup:
             target.zero_().scatter_add_(3, left.expand(right.shape), right)
-        elif block.is_lookup:
-            out.copy_(entries(block))
-        elif left.shape[3] == 1:
+        elif direct and term.tokens == 1:
             torch.mul(left.mT, right, out=target)
         else:
-            for part in tiles(out.shape[0], out.shape[1] * out.shape[2], CACHED):
-                target[part] = left[part].mT @ right[part]
+            for samples in tiles_of_samples(block):
+                out[samples] = entries(of_samples(block, samples))
 
 
-def tiles(total: int, each: int, limit: int) -> list[slice]:
-    """Slices of `range(total)` that hold about `limit` entries, at `each` for one index."""
-    return chunks(total, max(1, limit // max(each, 1)))
+def map_block(f: Callable[[Tensor], Tensor], block: _B) -> _B:
+    """`block` with `f` applied to each of its tensors."""
+    if isinstance(block, list):
+        return cast(_B, [term.map(f) for term in block])
+    return block if block is None else cast(_B, f(cast(Tensor, block)))
 
 
-def inner(x: Tensor, y: Tensor) -> Tensor:
-    """The inner products of the rows of `x` and `y`. Ids stand for one-hot rows."""
-    if x.dtype == torch.int64:
-        return x == y.mT
-    dtype = torch.promote_types(x.dtype, y.dtype)
-    return x.to(dtype) @ y.to(dtype).mH
+def of_samples(block: _B, samples: slice | Tensor) -> _B:
+    """`block[samples]`."""
+    return map_block(lambda x: x[samples], block)
 
 
 def widened(block: _B, dtype: torch.dtype = torch.float32) -> _B:
@@ -153,18 +112,106 @@ def widened(block: _B, dtype: torch.dtype = torch.float32) -> _B:
     least = accumulation_dtype(dtype)
 
     def widen(x: Tensor) -> Tensor:
-        return x if x.dtype == torch.int64 else x.to(torch.promote_types(x.dtype, least))
+        return x if x.dtype in (least, torch.int64) else x.to(torch.promote_types(x.dtype, least))
 
-    return cast(_B, map_block(widen, block))
+    return map_block(widen, block)
 
 
-def cat(parts: Sequence[Tensor], dim: int) -> Tensor:
+def to_tensors(block: Block) -> list[Tensor]:
+    """The tensors of `block`, which alone can leave a transform."""
+    if isinstance(block, list):
+        return [side for term in block for side in (term.left, term.right)]
+    return [] if block is None else [block]
+
+
+def from_tensors(tensors: Sequence[Tensor], size: int) -> Block:
+    """The inverse of `to_tensors`, for a parameter of `size` entries."""
+    if len(tensors) < 2:
+        return tensors[0] if tensors else None
+    height = size // (tensors[1].shape[-3] * tensors[1].shape[-1])
+    return [Factors(tensors[at], tensors[at + 1], height) for at in range(0, len(tensors), 2)]
+
+
+def stacked(blocks: Sequence[Block], sizes: Sequence[int]) -> Block:
+    """One parameter's blocks for runs of `sizes` samples, as one block."""
+    present = [block for block in blocks if block is not None]
+    if len(blocks) == 1 or not present:
+        return blocks[0]
+    if any(_form(block) != _form(present[0]) for block in present):
+        return stacked([None if b is None else widened(entries(b)) for b in blocks], sizes)
+    joined = []
+    for at, like in enumerate(to_tensors(present[0])):
+        parts = [
+            like.new_zeros(size, *like.shape[1:]) if block is None else to_tensors(block)[at]
+            for block, size in zip(blocks, sizes, strict=True)
+        ]
+        if isinstance(present[0], list):  # A token whose `right` is zero adds nothing.
+            tokens = max([x.shape[3] for x in parts])
+            parts = [
+                x if x.shape[3] == tokens else F.pad(x, (0, 0, 0, tokens - x.shape[3]))
+                for x in parts
+            ]
+        joined.append(torch.cat(parts))
+    first = present[0]
+    return joined[0] if isinstance(first, Tensor) else from_tensors(joined, _size(first))
+
+
+def may_work_in_place(blocks: Sequence[Block]) -> bool:
+    """Whether nothing batches, differentiates or records what is done with `blocks`."""
+    if not is_eager() or in_forward_ad():
+        return False
+    return not (
+        torch.is_grad_enabled() and any(x.requires_grad for b in blocks for x in to_tensors(b))
+    )
+
+
+def tile_size(device: torch.device) -> int:
+    """The entries of a temporary: what stays in a CPU's cache, or what keeps a GPU busy."""
+    return 2**18 if device.type == "cpu" else 2**26
+
+
+def tiles(total: int, each: int, limit: int) -> list[slice]:
+    """Slices of `range(total)` that hold about `limit` entries, at `each` for one index."""
+    return chunks(total, max(1, limit // max(each, 1)))
+
+
+def tiles_of_samples(block: list[Factors]) -> list[slice]:
+    """Runs of samples whose entries fill one tile."""
+    samples, outputs = block[0].lead
+    return tiles(samples, outputs * _size(block), tile_size(block[0].right.device))
+
+
+def inner(x: Tensor, y: Tensor) -> Tensor:
+    """The inner products of the rows of `x` and `y`. Ids stand for one-hot rows."""
+    if x.dtype == torch.int64:
+        return x == y.mT if y.dtype == torch.int64 else inner(y, x).mH
+    if y.dtype == torch.int64:
+        return x.gather(-1, y.mT.expand(*x.shape[:-1], -1))
+    if x.dtype == y.dtype:
+        return x @ y.mH
+    dtype = torch.promote_types(x.dtype, y.dtype)
+    return x.to(dtype) @ y.to(dtype).mH
+
+
+def in_one_dtype(term: Factors) -> tuple[Tensor, Tensor]:
+    """The sides of `term`, both complex if one is."""
+    if term.is_lookup or term.left.dtype == term.right.dtype:
+        return term.left, term.right
+    dtype = torch.promote_types(term.left.dtype, term.right.dtype)
+    return term.left.to(dtype), term.right.to(dtype)
+
+
+def cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     """`torch.cat`, which does not copy a lone tensor."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
-def _in_one_dtype(block: Factors) -> tuple[Tensor, Tensor]:
-    if block.is_lookup:
-        return block.left, block.right
-    dtype = torch.promote_types(block.left.dtype, block.right.dtype)
-    return block.left.to(dtype), block.right.to(dtype)
+def _size(block: list[Factors]) -> int:
+    return math.prod(block[0].weight_shape)
+
+
+def _form(block: list[Factors] | Tensor) -> list[Any]:
+    """What must agree for blocks to be joined without building their entries."""
+    if isinstance(block, Tensor):
+        return []
+    return [(term.is_lookup, term.left.shape[1], term.weight_shape) for term in block]

@@ -5,7 +5,7 @@ for each parameter, which is less than sending that many numbers.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -32,22 +32,22 @@ class Message(NamedTuple):
 
     @staticmethod
     def of(params: Flat, samples: Batch, **options: Any) -> "Message":
-        for leaf in samples.leaves:
+        for leaf in samples.tensors:
             if _is_followed(leaf):
                 raise ValueError(
                     "with group, the samples go to other ranks, where no derivative or vmap can "
                     "follow them; make them outside any transform and detach them"
                 )
-        leaves = [whole_batch(leaf) for leaf in [*samples.leaves, *params.leaves]]
-        count = len(samples.leaves)
+        leaves = [whole_batch(leaf) for leaf in [*samples.tensors, *params.leaves]]
+        count = len(samples.tensors)
         with outside_transforms():
             copies = [leaf.to("cpu", copy=True) for leaf in leaves[:count]]
             checksums = [_checksum(leaf) for leaf in leaves[count:]]
         named = dict(
             zip(map(pytree.dotted, pytree.paths(params.skeleton)), checksums, strict=False)
         )
-        shared = {"params": named, "the structure of the batch": samples.skeleton, **options}
-        return Message(Batch(copies, samples.skeleton), shared)
+        shared = {"params": named, "the structure of the batch": samples[1:], **options}
+        return Message(samples.holding(copies), shared)
 
 
 def check_group(group: object) -> None:
@@ -57,6 +57,14 @@ def check_group(group: object) -> None:
             f"group must be a process group that holds this rank, got {describe(group)}; after "
             "init_process_group, pass torch.distributed.group.WORLD"
         )
+
+
+def on_device(device: torch.device | None) -> AbstractContextManager[Any]:
+    """Make `device` the current one, on which NCCL gathers objects."""
+    accelerator = torch.accelerator.current_accelerator()
+    if device is None or accelerator is None or device.type != accelerator.type:
+        return nullcontext()
+    return torch.accelerator.device_index(device.index)
 
 
 def exchange(message: Message, own: Batch, group: Any) -> list[Batch]:
@@ -71,8 +79,8 @@ def exchange(message: Message, own: Batch, group: Any) -> list[Batch]:
                 )
     parts = []
     for other, _ in messages:
-        pairs = zip(other.leaves, own.leaves, strict=True)
-        parts.append(Batch([x.to(like.device) for x, like in pairs], own.skeleton))
+        pairs = zip(other.tensors, own.tensors, strict=True)
+        parts.append(own.holding([x.to(like.device) for x, like in pairs]))
     parts[dist.get_rank(group)] = own
     return parts
 

@@ -1,166 +1,333 @@
-"""Per-sample Jacobians, entry by entry."""
+"""`SampleJacobian`: the Jacobians of a batch, held as one block for each parameter."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from functx._core import pytree
-from functx._core.checks import named_after
-from functx._core.chunking import chunked
-from functx._core.memory import on_huge_pages
+from functx._core.checks import TensorLike, accumulation_dtype, as_tensor, describe
+from functx._core.memory import check_fits, on_huge_pages
 from functx._core.modes import full_precision
-from functx._core.pytree import Flat, Tree
-from functx._masked.masks import Mask
+from functx._core.pytree import Skeleton, Tree
+from functx._per_sample import products
 from functx._per_sample.blocks import (
     Block,
-    are_plain_values,
+    Factors,
     cat,
     entries,
+    map_block,
+    may_work_in_place,
+    of_samples,
+    stacked,
+    to_tensors,
     write_entries,
 )
-from functx._per_sample.inputs import as_batch, as_params, check_fits
-from functx._per_sample.job import Job, Outputs, widest
-from functx._per_sample.passes import Passes
+from functx._per_sample.gram import inner_products
+from functx._per_sample.squares import guarded, squared_norms, total
+from functx._torch.questions import anywhere, can_read_values
+from functx._torch.trees import torch_pytree
+from functx._trees import Unravel, ravel_pytree
 
 
-def per_sample_jacrev(
-    f: Callable[..., Any],
-    /,
-    mask: Mask = None,
-    *,
-    flat: bool = False,
-    has_aux: bool = False,
-    chunk_size: int | None = None,
-    randomness: str = "error",
-    progress: bool = False,
-) -> Callable[..., Any]:
-    """The Jacobian of `f` with respect to its parameters, for each sample of a batch.
+class Layout(NamedTuple):
+    """What a Jacobian remembers of the parameters."""
 
-    Plain spelling: `vmap(masked_jacrev(f, mask), (None, 0, ...))(params, *batch)`. For a complex
-    output it is `J(real) + 1j * J(imag)`.
+    skeleton: Skeleton
+    shapes: list[tuple[int, ...]]
+    dtypes: list[torch.dtype]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+
+class SampleJacobian:
+    """The Jacobians `J` of a batch, `[B, *out, P]`, held as factors where those are smaller.
+
+    `per_sample_linearize` makes one. No method runs the function again. Each is differentiable and
+    works inside any transform, and the object itself is a pytree.
 
     Examples:
-        >>> from functx import params_of
-        >>> model = torch.nn.Linear(4, 3)
-        >>> x, labels = torch.randn(100, 4), torch.randint(3, (100,))
-        >>> per_sample_jacrev(model)(params_of(model), x)["weight"].shape
-        torch.Size([100, 3, 3, 4])
-        >>> logits = lambda params, x, label: torch.func.functional_call(model, params, x)
-        >>> own_logit = per_sample_jacrev(logits, lambda x, label: label, flat=True)
-        >>> own_logit(params_of(model), x, labels).shape
-        torch.Size([100, 15])
-
-    Args:
-        f: `f(params, *sample)`, or a module that takes a batch along dim 0.
-        mask: The outputs to keep, as in `masked_jacrev`, or a function `mask(*sample)` that
-            returns them.
-        flat: Return one tensor `[B, *out, P]`, which `unravel(J, params)` turns into the tree.
-        has_aux: `f` returns `(output, aux)`, and the result is `(jacobian, aux)`.
-        chunk_size: How many samples to differentiate at once. By default all.
-        randomness: What random operations in `f` do, as in `vmap`.
-        progress: Show a bar that counts the chunks.
-
-    Returns:
-        A function of `(params, *batch)`.
-
-    Raises:
-        ValueError: If the batch's lengths differ, `params` do not fit the module, BatchNorm or
-            dropout is in training mode, or the result is larger than the machine's memory.
-        TypeError: If a parameter is not a real floating-point tensor.
+        >>> from functx import params_of, per_sample_linearize
+        >>> model = torch.nn.Linear(400, 3)
+        >>> _, J = per_sample_linearize(model)(params_of(model), torch.randn(100, 400))
+        >>> J
+        SampleJacobian(shape=(100, 3, 1203), dtype=torch.float32)
+        >>> J.gram(trace=True).shape, J.vjp(torch.ones(100, 3))["weight"].shape
+        (torch.Size([100, 100]), torch.Size([3, 400]))
     """
-    job = Job("per_sample_jacrev", f, mask, chunk_size, randomness, has_aux, flat).checked()
 
-    def jacobians(params: Tree, /, *batch: Any) -> Any:
-        tree = as_params(params, f)
-        samples = as_batch(batch, widest(tree.leaves))
-        width = sum([leaf.numel() for leaf in tree.leaves])
-        auxes = []
+    def __init__(self, blocks: list[Block], empty: Tensor, layout: Layout) -> None:
+        # `empty` is `J[..., :0]`: it has the shape, type and device, and follows a `tree_map`.
+        self._blocks, self._empty, self._layout = blocks, empty, layout
 
-        def admit(outputs: Outputs) -> None:
-            check_fits(
-                [samples.size, outputs.rows, width],
-                outputs.dtype(tree.leaves),
-                [*tree.leaves, *samples.leaves],
-                "the Jacobian",
-                "use ntk or per_sample_norms, which do not build it, or pass a mask",
+    @property
+    def shape(self) -> torch.Size:
+        """`[B, *out, P]`."""
+        return torch.Size([*self._empty.shape[:-1], sum(self._layout.sizes)])
+
+    def __repr__(self) -> str:
+        return f"SampleJacobian(shape={tuple(self.shape)}, dtype={self._empty.dtype})"
+
+    def to_dense(self) -> Tensor:
+        """`J` itself, as `per_sample_jacrev` returns it with `flat=True`."""
+        self._check_fits(self.shape, "the Jacobian", "use the other methods, which do not build it")
+        if not may_work_in_place(self._blocks):
+            return cat([x.to(self._empty.dtype) for x in columns_of(self)], 2).reshape(self.shape)
+        dense = on_huge_pages(self._empty.new_empty(*self._lead, self.shape[-1]))
+        write_columns(self, dense.split(self._layout.sizes, 2))
+        return dense.view(self.shape)
+
+    def jvp(self, v: Tree | TensorLike, /) -> Tensor:
+        """`J @ v` as `[B, *out]`, for a tree like the parameters or a flat vector."""
+        flat = self._as_direction(v)
+        with full_precision(self._empty.device):
+            pairs = zip(self._blocks, flat.split(self._layout.sizes), strict=True)
+            parts = [None if b is None else products.jvp(b, x) for b, x in pairs]
+        return self._per_row(total(parts), self._type_with(flat))
+
+    def vjp(self, w: TensorLike, /) -> Tree:
+        """`Σ w * J` over the samples and outputs, as a tree like the parameters.
+
+        `w` has the shape `[B, *out]`. Nothing is conjugated.
+        """
+        w = self._as_weights(w)
+        with full_precision(self._empty.device):
+            parts = [None if b is None else products.vjp(b, w) for b in self._blocks]
+        return self._like_params(parts, self._type_with(w))
+
+    def norms(self, per_leaf: bool = False) -> Any:
+        """`J.norm(dim=-1)` as `[B, *out]`, or with `per_leaf` a tree of each parameter's."""
+        with full_precision(self._empty.device):
+            squares = squared_norms(self._blocks, per_leaf)[0]
+        if not per_leaf:
+            return self._per_row(_root(total(squares)), self._empty.real.dtype)
+        pairs = zip(squares, self._layout.dtypes, strict=True)
+        norms = [self._per_row(_root(x), dtype) for x, dtype in pairs]
+        return pytree.unflatten(self._layout.skeleton, norms)
+
+    def gram(self, other: "SampleJacobian | None" = None, *, trace: bool = False) -> Tensor:
+        """`J J'ᴴ` as `[B, *out, B', *out']`, which is what `ntk` gives.
+
+        Args:
+            other: `J'`, of parameters with the same structure and shapes. By default `J`.
+            trace: Sum over matching outputs, which gives `[B, B']`.
+        """
+        other = self if other is None else other
+        theirs = self._matched(other)
+        left, right = self._empty.shape[:-1], other._empty.shape[:-1]
+        if trace and left[1:] != right[1:]:
+            raise ValueError(
+                f"f has outputs of shape {tuple(left[1:])} for some samples and {tuple(right[1:])} "
+                "for others, so they have no trace; pad the samples, or pass a mask that selects "
+                "equally many entries for each"
             )
+        shape = (left[0], right[0]) if trace else (*left, *right)
+        self._check_fits(shape, "the Gram matrix", "pass trace=True, or fewer samples")
+        dtype = torch.promote_types(self._empty.dtype, other._empty.dtype)
+        with full_precision(self._empty.device):
+            rows = guarded(self._blocks)
+            columns = rows if other is self else guarded(theirs)
+            result = inner_products(rows, columns, trace, _real(dtype))
+        if result is None:
+            return torch.zeros(shape, dtype=dtype, device=self._empty.device)
+        return result.reshape(shape).to(dtype)
 
-        passes, sink = Passes(job, tree, samples, admit), _Matrices(tree, samples.size, flat)
-        with chunked(samples.size, job.chunk_size, progress, job.name) as pieces:
-            for rows in pieces:
-                blocks, outputs, aux = passes(rows)
-                auxes.append(aux)
-                with full_precision(tree.leaves[0].device):
-                    sink.add(rows, blocks, outputs)
-                del blocks  # before the next are computed
-        matrices = sink.result()
-        if flat:
-            result = matrices[0].reshape(samples.size, *outputs.shapes[0], width)
+    def square_sum(self, w: TensorLike | None = None, /) -> Tree:
+        """`Σ w * |J|²` over the samples and outputs: a Fisher or Gauss-Newton diagonal.
+
+        `w` has the shape `[B, *out]`, and is all ones by default. The result is like `vjp`'s.
+        """
+        w = self._as_weights(self._empty.real.new_ones(self.shape[:-1]) if w is None else w)
+        with full_precision(self._empty.device):
+            parts = [
+                None if b is None else products.square_sum(b, w) for b in guarded(self._blocks)
+            ]
+        return self._like_params(
+            parts, self._type_with(w) if w.is_complex() else self._empty.real.dtype
+        )
+
+    @property
+    def _lead(self) -> tuple[int, int]:
+        """B and O."""
+        return self._empty.shape[0], math.prod(self._empty.shape[1:-1])
+
+    def _type_with(self, x: Tensor) -> torch.dtype:
+        """That of a product with `x`, which has the precision of `J`."""
+        dtype = self._empty.dtype
+        return torch.promote_types(dtype, torch.complex64) if x.is_complex() else dtype
+
+    def _in_precision(self, x: Tensor) -> Tensor:
+        return x.to(
+            accumulation_dtype(self._type_with(x) if x.is_complex() else self._empty.real.dtype)
+        )
+
+    def _as_weights(self, w: TensorLike) -> Tensor:
+        w = as_tensor(w, "w", self._empty.device, meets=self._empty.dtype)
+        if w.shape != self.shape[:-1]:
+            raise ValueError(
+                f"w must have the shape of the outputs, {tuple(self.shape[:-1])}, got "
+                f"{describe(w)}; give one weight for each sample and output"
+            )
+        return self._in_precision(w).reshape(self._lead)
+
+    def _as_direction(self, v: Any) -> Tensor:
+        size, (skeleton, shapes, dtypes) = self.shape[-1], self._layout
+        is_list = isinstance(v, list) and len(v) == size and all(type(x) in (int, float) for x in v)
+        is_array = is_list or hasattr(v, "__array__")
+        if is_array:
+            v = as_tensor(v, "v", self._empty.device, meets=self._empty.dtype)
+        if not is_array or (isinstance(skeleton, int) and v.shape == shapes[0]):
+            v = ravel_pytree(v, like=Unravel(skeleton, shapes, dtypes, self._empty.dtype))[0]
+        if v.shape != (size,):
+            raise ValueError(
+                f"v must be a tree like params, or a flat vector of shape ({size},), got "
+                f"{describe(v)}; use vmap for several"
+            )
+        return self._in_precision(v.to(self._empty.device))
+
+    def _matched(self, other: object) -> list[Block]:
+        """The blocks of `other`, in the order of this one's parameters."""
+        if not isinstance(other, SampleJacobian):
+            raise TypeError(
+                f"other must be a SampleJacobian, got {describe(other)}; make one with "
+                "per_sample_linearize"
+            )
+        if other._layout is self._layout:
+            return other._blocks
+        ours, theirs = (
+            dict(zip(pytree.paths(x.skeleton), x.shapes, strict=True))
+            for x in (self._layout, other._layout)
+        )
+        for path in [*ours, *theirs]:
+            if ours.get(path) != theirs.get(path):
+                raise ValueError(
+                    f"the Jacobians are of different parameters: '{pytree.dotted(path)}' has the "
+                    f"shape {ours.get(path)} in one and {theirs.get(path)} in the other; linearize "
+                    "both at parameters of the same structure and shapes"
+                )
+        blocks = dict(zip(theirs, other._blocks, strict=True))
+        return [blocks[path] for path in ours]
+
+    def _per_row(self, x: Tensor | None, dtype: torch.dtype) -> Tensor:
+        shape = self._empty.shape[:-1]
+        if x is None:
+            return torch.zeros(shape, dtype=dtype, device=self._empty.device)
+        return x.reshape(shape).to(dtype)
+
+    def _like_params(self, parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tree:
+        dtypes = [dtype if dtype.is_complex else own for own in self._layout.dtypes]
+        return like_params(parts, Layout(*self._layout[:2], dtypes), self._empty.device)
+
+    def _check_fits(self, shape: Sequence[int], what: str, fix: str) -> None:
+        if not torch.compiler.is_compiling():
+            needed = math.prod(shape) * self._empty.itemsize
+            tensors = [x for block in self._blocks for x in to_tensors(block)]
+            check_fits(needed, self._empty.device, f"{what} of shape {list(shape)}", fix, tensors)
+
+
+def like_params(parts: Sequence[Tensor | None], layout: Layout, device: torch.device) -> Tree:
+    """The tree of one flat tensor for each parameter, where None stands for zeros."""
+    leaves = [
+        torch.zeros(shape, dtype=dtype, device=device) if x is None else x.reshape(shape).to(dtype)
+        for x, shape, dtype in zip(parts, layout.shapes, layout.dtypes, strict=True)
+    ]
+    return pytree.unflatten(layout.skeleton, leaves)
+
+
+def add_clipped(J: SampleJacobian, max_norm: float, sums: list[Tensor | None]) -> Tensor:
+    """Add each row of `J`, scaled to at most `max_norm`, to `sums`. Returns the rows' norms."""
+    with full_precision(J._empty.device):
+        # Where factors cancel, both the norm and the sum come from the same entries.
+        squares, blocks = squared_norms(J._blocks)
+        norms = J._per_row(_root(total(squares)), accumulation_dtype(J._empty.dtype))
+        finite = norms.isfinite()
+        if not can_read_values(norms) or anywhere(~finite):  # A weight of zero would leave NaN.
+
+            def zeroed(x: Tensor) -> Tensor:
+                return torch.where(finite.view(-1, *[1] * (x.ndim - 1)), x, 0)
+
+            blocks = [map_block(zeroed, block) for block in blocks]
+        weights = max_norm / torch.where(finite, norms, 0).clamp(min=max_norm)
+        for at, block in enumerate(blocks):
+            if block is not None:
+                sums[at] = products.vjp(block, weights[:, None], sums[at])
+    return norms
+
+
+def concatenated(pieces: Sequence[SampleJacobian], order: Tensor | None) -> SampleJacobian:
+    """`cat(pieces)[order]`. The pieces give up their blocks as those are copied."""
+    if len(pieces) == 1:
+        return pieces[0]
+    first, sizes, blocks = pieces[0], [J._empty.shape[0] for J in pieces], []
+    order = None if order is None else order.to(first._empty.device)
+    while first._blocks:
+        block = stacked([J._blocks.pop(0) for J in pieces], sizes)
+        blocks.append(block if order is None else of_samples(block, order))
+    empty = first._empty.new_empty(sum(sizes), *first._empty.shape[1:])
+    return SampleJacobian(blocks, empty, first._layout)
+
+
+def columns_of(J: SampleJacobian) -> list[Tensor]:
+    """Each parameter's part of `J`, as `[B, O, P]`, in whatever type it was computed in."""
+    with full_precision(J._empty.device):
+        return [
+            J._empty.new_zeros(*J._lead, size) if block is None else entries(block)
+            for block, size in zip(J._blocks, J._layout.sizes, strict=True)
+        ]
+
+
+def write_columns(J: SampleJacobian, places: Sequence[Tensor]) -> None:
+    """Write those parts straight to `places`, if `is_constant`."""
+    with full_precision(J._empty.device):
+        for block, place in zip(J._blocks, places, strict=True):
+            write_entries(block, place)
+
+
+def is_constant(J: SampleJacobian) -> bool:
+    """Whether nothing batches, differentiates or records what is done with `J`."""
+    return may_work_in_place(J._blocks)
+
+
+def bytes_of(J: SampleJacobian) -> int:
+    """How much memory `J` holds."""
+    return sum([x.numel() * x.itemsize for block in J._blocks for x in to_tensors(block)])
+
+
+def _root(squares: Tensor | None) -> Tensor | None:
+    if squares is None:
+        return None
+    if may_work_in_place([squares]):
+        return squares.sqrt()
+    zero = squares <= 0  # There a norm has the derivative 0, and a square root has inf.
+    return torch.where(zero, 0, torch.where(zero, 1, squares).sqrt())
+
+
+def _real(dtype: torch.dtype) -> torch.dtype:
+    return {torch.complex64: torch.float32, torch.complex128: torch.float64}.get(dtype, dtype)
+
+
+def _flatten(J: SampleJacobian) -> tuple[list[Tensor], Any]:
+    forms = [[x.height for x in b] if isinstance(b, list) else b is not None for b in J._blocks]
+    return [J._empty, *[x for b in J._blocks for x in to_tensors(b)]], (J._layout, forms)
+
+
+def _unflatten(leaves: Any, context: Any) -> SampleJacobian:
+    """It does not look at the leaves, which torch may have replaced by anything."""
+    rest, (layout, forms) = list(leaves)[::-1], context
+    empty = rest.pop()
+    blocks: list[Block] = []
+    for form in forms:
+        if isinstance(form, list):
+            blocks.append([Factors(rest.pop(), rest.pop(), height) for height in form])
         else:
-            result = _as_tree(matrices, outputs, tree)
-        if not has_aux:
-            return result
-        aux = [cat(parts, 0) for parts in zip(*auxes, strict=True)]
-        return result, pytree.unflatten(outputs.aux_skeleton, aux)
-
-    return named_after(f, jacobians)
+            blocks.append(rest.pop() if form else None)
+    return SampleJacobian(blocks, empty, layout)
 
 
-class _Matrices:
-    """Builds `[B, O, P]`, for each parameter or for all together, from chunks of blocks."""
-
-    def __init__(self, params: Flat, samples: int, flat: bool) -> None:
-        self.groups = [params.leaves] if flat else [[leaf] for leaf in params.leaves]
-        self.samples, self.flat = samples, flat
-        self.written: list[Tensor] = []
-        self.parts: list[list[Tensor]] = []
-
-    def add(self, rows: slice, blocks: list[Block], outputs: Outputs) -> None:
-        would_copy = self.flat or rows.stop - rows.start < self.samples
-        if would_copy and not self.parts and are_plain_values(blocks):
-            self._write(rows, iter(blocks), outputs)
-            return
-        if not self.parts:
-            self.parts = [[x[: rows.start]] for x in self.written] or [[] for _ in self.groups]
-        self._join(rows, iter(blocks), outputs)
-
-    def result(self) -> list[Tensor]:
-        return [cat(parts, 0) for parts in self.parts] or self.written
-
-    def _join(self, rows: slice, blocks: Iterator[Block], outputs: Outputs) -> None:
-        for group, parts in zip(self.groups, self.parts, strict=True):
-            dtype, columns = outputs.dtype(group), []
-            for leaf in group:
-                block = next(blocks)
-                if block is None:
-                    shape = rows.stop - rows.start, outputs.rows, leaf.numel()
-                    block = torch.zeros(shape, dtype=dtype, device=leaf.device)
-                columns.append(entries(block).to(dtype))
-            parts.append(cat(columns, 2))
-
-    def _write(self, rows: slice, blocks: Iterator[Block], outputs: Outputs) -> None:
-        """The same with no copy, which carries no derivative."""
-        for at, group in enumerate(self.groups):
-            sizes = [leaf.numel() for leaf in group]
-            if rows.start == 0:
-                shape = self.samples, outputs.rows, sum(sizes)
-                matrix = group[0].new_empty(shape, dtype=outputs.dtype(group))
-                self.written.append(on_huge_pages(matrix))
-            for place in self.written[at][rows].split(sizes, 2):
-                write_entries(next(blocks), place)
-
-
-def _as_tree(matrices: list[Tensor], outputs: Outputs, params: Flat) -> Tree:
-    """A tree like the outputs, of trees like the parameters, as `jacrev` returns."""
-    trees, start = [], 0
-    for shape, is_complex in zip(outputs.shapes, outputs.are_complex, strict=True):
-        stop, leaves = start + math.prod(shape), []
-        for matrix, leaf in zip(matrices, params.leaves, strict=True):
-            part = matrix[:, start:stop].reshape(matrix.shape[0], *shape, *leaf.shape)
-            leaves.append(part if is_complex else part.real.to(leaf.dtype))
-        trees.append(pytree.unflatten(params.skeleton, leaves))
-        start = stop
-    return pytree.unflatten(outputs.skeleton, trees)
+torch_pytree.register_pytree_node(
+    SampleJacobian, _flatten, _unflatten, serialized_type_name="functx.SampleJacobian"
+)

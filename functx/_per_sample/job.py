@@ -1,7 +1,7 @@
 """What to differentiate: a transform's arguments, and the outputs that they select."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -9,37 +9,48 @@ import torch
 from torch import Tensor, nn
 
 from functx._core import pytree
+from functx._core.arguments import split_aux
 from functx._core.checks import check_callable, describe, is_inexact
 from functx._core.chunking import check_chunk_size
 from functx._core.pytree import Skeleton, Tree
-from functx._masked.heads import call_and_choose
-from functx._masked.masks import Mask, check_mask
-from functx._masked.positions import take
-from functx._per_sample import inputs
+from functx._masked import Mask, call_and_choose, check_mask, take
+from functx._per_sample import modules
+from functx._per_sample.inputs import Batch, widest
 
 _PAIR_COST = 64  # of two tokens, relative to that of one entry of the output
 
 
 class Job(NamedTuple):
-    """What a transform was asked to differentiate, and how."""
+    """What a transform was asked to differentiate, and how. Only messages read `name`."""
 
     name: str
     f: Callable[..., Any]
-    mask: Mask
-    chunk_size: int | None
-    randomness: str = "error"
+    mask: Mask = None
     has_aux: bool = False
-    one_output: bool = True
+    chunk_size: int | None = None
+    randomness: str | None = None  # None for a transform that has no such option
+    progress: bool = False
+    one_output: bool = True  # whether `f` and `mask` must give one tensor
+    of_loss: bool = False  # whether that must be a scalar, or the entry "loss" of a mapping
+    reduces: bool = False  # whether the result is much smaller than the Jacobian
 
     def checked(self) -> "Job":
         """The job, unless an argument is bad."""
         check_callable(self.f, self.name)
-        inputs.check_randomness(self.randomness)
         if not callable(self.mask):
             check_mask(self.mask)
         if isinstance(self.f, nn.Module):
-            inputs.check_batch_first(self.f)
+            modules.check_batch_first(self.f)
         return self._replace(chunk_size=check_chunk_size(self.chunk_size))
+
+
+def check_randomness(randomness: str) -> str:
+    """`randomness`, unless `vmap` would refuse it."""
+    if randomness not in ("error", "different", "same"):
+        raise ValueError(
+            f'randomness must be "error", "different" or "same", got {describe(randomness)}'
+        )
+    return randomness
 
 
 class Outputs(NamedTuple):
@@ -49,61 +60,119 @@ class Outputs(NamedTuple):
     are_complex: list[bool]
     skeleton: Skeleton
     aux_skeleton: Skeleton
+    aux_constants: list[Any]  # for each leaf of aux, or None where it is a tensor
 
     @property
     def rows(self) -> int:
         return sum([math.prod(shape) for shape in self.shapes])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of a lone output, or else all rows in one dim."""
+        return self.shapes[0] if len(self.shapes) == 1 else (self.rows,)
 
     def dtype(self, leaves: Sequence[Tensor]) -> torch.dtype:
         """The type of the Jacobian with respect to `leaves`."""
         dtype = widest(leaves)
         return torch.promote_types(dtype, torch.complex64) if any(self.are_complex) else dtype
 
+    def aux(self, tensors: Sequence[Tensor]) -> Tree:
+        """The aux that holds `tensors`."""
+        rest = list(tensors[::-1])
+        leaves = [rest.pop() if x is None else x for x in self.aux_constants]
+        return pytree.unflatten(self.aux_skeleton, leaves)
 
-def widest(leaves: Sequence[Tensor]) -> torch.dtype:
-    """The type that `leaves` promote to."""
-    dtype = leaves[0].dtype
-    for leaf in leaves:
-        dtype = torch.promote_types(dtype, leaf.dtype)
-    return dtype
+    def check_like(self, first: "Outputs") -> None:
+        """Refuse outputs that cannot be stacked with those of the first sample."""
+        if list(self[:4]) != list(first[:4]):  # torch 2.11 cannot trace the bare comparison.
+            raise ValueError(
+                "f and mask must give equally many outputs, of one type and in one structure and "
+                f"key order, for every sample, got the shapes {first.shapes} and {self.shapes}; "
+                "pass indices padded to one length, or group the samples by count"
+            )
+        for ours, theirs in zip(self.aux_constants, first.aux_constants, strict=True):
+            comparable = ours is None or isinstance(ours, int | float | complex | str)
+            if comparable and repr(ours) != repr(theirs):
+                raise ValueError(
+                    f"aux holds {describe(theirs)} for one sample and {describe(ours)} for "
+                    "another; return it as a tensor, so that it can be stacked"
+                )
 
 
-def as_rows(
-    job: Job, params: Tree, sample: Tree, mode: AbstractContextManager[Any]
+def evaluate(
+    job: Job,
+    params: Tree,
+    batch: Batch,
+    sample: Sequence[Tensor],
+    mode: AbstractContextManager[Any],
 ) -> tuple[Tensor, list[Tensor], Outputs]:
-    """Run `f` in `mode`. The masked outputs come as one vector: real parts, then imaginary ones."""
+    """Run `f` in `mode`. Gives the masked outputs in one tensor, and the tensors of aux."""
 
     def run() -> Tree:
-        own = pytree.tree_map(Tensor.clone, sample)  # An in-place first layer writes to this.
-        with mode:
-            return inputs.call_on_sample(job.f, params, own)
+        batched = modules.adds_batch_dim(job.f)
+        with mode:  # An in-place first layer writes to the copy.
+            args, named = batch.arguments([(x[None] if batched else x).clone() for x in sample])
+            if isinstance(job.f, nn.Module):
+                return modules.call_on_sample(job.f, params, args, named, keep)
+            return keep(job.f(params, *args, **named))
 
-    mask = job.mask(*sample) if callable(job.mask) else job.mask
+    def keep(result: Any) -> Any:
+        output, aux = split_aux(result, job.has_aux)
+        if job.of_loss:
+            output = _loss_in(output)
+        elif isinstance(mask, Mapping) and isinstance(output, Mapping) and set(mask) <= set(output):
+            output = {key: x for key, x in output.items() if key in mask}
+        return (output, aux) if job.has_aux else output
+
+    mask = job.mask
+    if callable(mask):
+        args, named = batch.arguments(sample)
+        mask = mask(*args, **named)
     chosen, values, aux = call_and_choose(run, mask, job.has_aux)
+    _check_outputs(job, chosen, values)
+    for at, choice in enumerate(chosen.choices):
+        # Pruning a head makes a token of each selected entry, and tokens cost their square.
+        if _PAIR_COST * values[at].numel() ** 2 > choice.leaf.numel():
+            values[at] = take(choice.leaf, choice.positions)
+
+    leaves, aux_skeleton = pytree.flatten(aux)
+    outputs = Outputs(
+        [tuple(x.shape) for x in values],
+        [x.is_complex() for x in values],
+        pytree.flatten(chosen.tree(values)).skeleton,
+        aux_skeleton,
+        [None if isinstance(leaf, Tensor) else leaf for leaf in leaves],
+    )
+    y = values[0] if len(values) == 1 else torch.cat([x.flatten() for x in values])
+    return y, [leaf for leaf in leaves if isinstance(leaf, Tensor)], outputs
+
+
+def _loss_in(output: Any) -> Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    if isinstance(loss, Tensor):
+        return loss
+    got = f"the keys {list(output)}" if isinstance(output, Mapping) else describe(output)
+    raise (ValueError if isinstance(output, Mapping) else TypeError)(
+        f'f must return a scalar loss, or a mapping whose entry "loss" is that, got {got}; pass a '
+        "Hugging Face model its labels, and has_aux=True for a pair (loss, aux)"
+    )
+
+
+def _check_outputs(job: Job, chosen: Any, values: list[Tensor]) -> None:
     if not values or (job.one_output and len(values) > 1):
         names = [pytree.dotted(path) for path in pytree.paths(chosen.skeleton)]
-        caller = "flat=True" if job.name == "per_sample_jacrev" and values else job.name
         raise ValueError(
-            f"{caller} needs one output tensor, but f returns {len(values)}: {names}; return one, "
-            "or pick one with a dict as mask"
+            f"{job.name} needs one output tensor, but f returns {len(values)}: {names}; return "
+            "one, or pick one with a dict as mask"
         )
-    for at, choice in enumerate(chosen.choices):
+    for choice in chosen.choices:
         if not is_inexact(choice.leaf.dtype):
             raise TypeError(
                 f"{choice.name} is {describe(choice.leaf)}, which has no derivative; leave it "
                 "out, or return it as aux"
             )
-        # Pruning a head makes a token of each selected entry, and tokens cost their square.
-        if _PAIR_COST * values[at].numel() ** 2 > choice.leaf.numel():
-            values[at] = take(choice.leaf, choice.positions)
-    aux_leaves, aux_skeleton = pytree.flatten(aux)
-    for at, leaf in enumerate(aux_leaves):
-        if not isinstance(leaf, Tensor):
-            name = pytree.leaf_name("aux", aux_skeleton, at)
-            raise TypeError(f"{name} must be a tensor, got {describe(leaf)}; convert or drop it")
-
-    y = torch.cat([x.flatten() for x in values])
-    shapes, are_complex = [tuple(x.shape) for x in values], [x.is_complex() for x in values]
-    skeleton = pytree.flatten(chosen.tree(values)).skeleton
-    outputs = Outputs(shapes, are_complex, skeleton, aux_skeleton)
-    return torch.cat([y.real, y.imag]) if y.is_complex() else y, aux_leaves, outputs
+    if job.of_loss and (values[0].ndim or values[0].is_complex()):
+        raise ValueError(
+            f"the loss of one sample must be a real scalar, got {describe(values[0])}; reduce it "
+            "with .sum() or .mean()"
+        )

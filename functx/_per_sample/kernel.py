@@ -1,19 +1,22 @@
 """The neural tangent kernel: inner products between the Jacobians of samples."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from functx._core.checks import describe, named_after
+from functx._core.devices import device_of
 from functx._core.eager import uncompiled
 from functx._core.pytree import Flat, Tree
-from functx._masked.masks import Mask
+from functx._masked import Mask
 from functx._per_sample import distributed
 from functx._per_sample.inputs import Batch, as_batch, as_params
-from functx._per_sample.job import Job, widest
-from functx._per_sample.panels import Assembly
+from functx._per_sample.job import Job
+from functx._per_sample.panels import kernel_in_panels
+from functx._per_sample.routes import Call, eagerly, per_sample
 
 
 def ntk(
@@ -51,51 +54,74 @@ def ntk(
         progress: Show a bar that counts the chunks.
 
     Returns:
-        A function of `(params, *batch, against=None)` that gives `[B, *out, B', *out]`. `against`
-        is a tuple that holds the batch of the columns, by default `batch` itself.
+        A function of `(params, *batch, against=None, **named)` that gives `[B, *out, B', *out]`.
+        `against` holds the batch of the columns, by default that of the rows: a tuple for `batch`,
+        a dict for `named`, or for both a tuple that ends in a dict.
 
     Raises:
         ValueError: If the batch's lengths differ, `params` do not fit the module, BatchNorm or
             dropout is in training mode, there are several outputs, or the result is larger than
             the machine's memory. With `group`, an error on one rank is raised on all.
-        TypeError: If a parameter is not a real floating-point tensor, or `against` is no tuple.
+        TypeError: If a parameter is not a real floating-point tensor, or `against` is no tuple or
+            dict.
     """
-    job = Job("ntk", f, mask, chunk_size)
+    job = Job("ntk", f, mask, chunk_size=chunk_size, progress=progress)
+
+    def kernel(call: Call, batch: Any, named: Any) -> Tensor:
+        rows, columns = _batches(call.params, batch, named)
+        return kernel_in_panels(call, rows, [columns], trace)
+
     if group is None:
-        job = job.checked()
-    else:  # A rank that raised now would leave the others waiting in the call.
-        distributed.check_group(group)
+        return per_sample(job.checked(), kernel)
+    distributed.check_group(
+        group
+    )  # A rank that raised for the rest would leave the others waiting.
 
-    def tangent_kernel(params: Tree, /, *batch: Any, against: Any = None) -> Tensor:
-        if group is not None:
-            return uncompiled(shared)(params, batch, against)
-        tree, rows, columns = _arguments(job, params, batch, against)
-        return Assembly(job, tree, rows, [columns], trace).run(progress)
+    def shared(params: Tree, batch: Any, named: Any) -> tuple[Tensor, list[str]]:
+        with distributed.on_device(device_of(params)):
+            with distributed.failing_together(group):
+                sound, tree = job.checked(), as_params(params)
+                rows, columns = _batches(tree, batch, named)
+                Call(sound, params)
+                options = {"trace": trace, "against": columns is not rows}
+                message = distributed.Message.of(tree, columns, **options)
+            parts = distributed.exchange(message, columns, group)
+            with distributed.failing_together(group):
+                return eagerly(sound, params, kernel_in_panels, rows, parts, trace)
 
-    def shared(params: Tree, batch: tuple[Any, ...], against: Any) -> Tensor:
-        with distributed.failing_together(group):
-            sound = job.checked()
-            tree, rows, columns = _arguments(sound, params, batch, against)
-            message = distributed.Message.of(
-                tree, columns, trace=trace, against=against is not None
-            )
-        parts = distributed.exchange(message, columns, group)
-        with distributed.failing_together(group):
-            return Assembly(sound, tree, rows, parts, trace).run(progress)
+    def shared_kernel(params: Tree, /, *batch: Any, **named: Any) -> Tensor:
+        result, notes = uncompiled(shared)(params, batch, named)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        return result
 
-    return named_after(f, tangent_kernel)
+    return named_after(f, shared_kernel)
 
 
-def _arguments(job: Job, params: Tree, batch: Any, against: Any) -> tuple[Flat, Batch, Batch]:
-    tree = as_params(params, job.f)
-    rows = as_batch(batch, widest(tree.leaves))
+def _batches(params: Flat, batch: tuple[Any, ...], named: dict[str, Any]) -> tuple[Batch, Batch]:
+    """The samples of the rows, and those of the columns."""
+    against, named = named.get("against"), {k: x for k, x in named.items() if k != "against"}
+    rows = as_batch(batch, named, params)
     if against is None:
-        return tree, rows, rows
-    if not isinstance(against, tuple) or len(against) != len(batch):
-        kind = ValueError if isinstance(against, tuple) else TypeError
-        got = f"a tuple of {len(against)}" if isinstance(against, tuple) else describe(against)
-        raise kind(
-            f"against must be a tuple of {len(batch)}, one entry for each argument of the batch, "
+        return rows, rows
+    args, others = against, {}
+    if isinstance(against, Mapping) and not batch:
+        args, others = (), dict(against)
+    elif named and isinstance(against, tuple) and against[len(batch) :]:
+        args, others = (
+            (against[:-1], against[-1]) if isinstance(against[-1], Mapping) else (args, {})
+        )
+    if not isinstance(args, tuple) or len(args) != len(batch):
+        got = f"a tuple of {len(args)}" if isinstance(args, tuple) else describe(against)
+        wanted = f"a tuple of {len(batch)}, one entry for each argument of the batch"
+        raise (ValueError if isinstance(args, tuple) else TypeError)(
+            f"against must be {wanted if batch else 'a dict, as the batch is given by name'}, "
             f"got {got}; for one tensor write against=(x,)"
         )
-    return tree, rows, as_batch(against, widest(tree.leaves), "against")
+    shared = {k: x for k, x in named.items() if x is None or isinstance(x, bool | str)}
+    if {*shared, *others} != set(named):
+        raise ValueError(
+            f"against has the keys {list(others)}, but the batch has {list(named)}; give it the "
+            "same ones, in a dict that comes after any positional arguments"
+        )
+    return rows, as_batch(args, {k: others.get(k, x) for k, x in named.items()}, params, "against")

@@ -8,7 +8,6 @@ every path from it to the output leads through an operation that has a rule here
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -16,8 +15,16 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from functx._patches import unfold
-from functx._per_sample.blocks import Factors
-from functx._torch.graph import result_shape, saved, saved_dim
+from functx._per_sample.blocks import cat
+from functx._torch.graph import (
+    is_real_cast,
+    matrix_product,
+    nodes_below,
+    result_shape,
+    saved,
+    saved_dim,
+)
+from functx._torch.wrappers import is_batched
 
 # For each node, the nodes that take its result, and as which argument. None is the caller.
 Consumers: TypeAlias = dict[Node, list[tuple[Node | None, int]]]
@@ -38,13 +45,9 @@ class Use(NamedTuple):
 def consumers_in(root: Node) -> Consumers:
     """The graph below `root`, with its edges reversed."""
     consumers: Consumers = defaultdict(list, {root: [(None, 0)]})
-    pending = [root]
-    while pending:
-        node = pending.pop()
+    for node in nodes_below([root]):
         for position, (source, _) in enumerate(node.next_functions):
             if source is not None:
-                if source not in consumers:
-                    pending.append(source)
                 consumers[source].append((node, position))
     return consumers
 
@@ -63,9 +66,8 @@ def uses_of(
         if node is None:
             return None
         found = None
-        if node.name() in _LAYERS:
-            use = _LAYERS[node.name()](node, position, shape, flipped)
-            found = None if use is None else [use]
+        if (use := _LAYERS.get(node.name(), _product)(node, position, shape, flipped)) is not None:
+            found = [use]
         elif (flips := _flips(node, shape)) is not None:
             found = uses_of(node, result_shape(node), consumers, flipped != flips)
         if found is None:
@@ -74,46 +76,35 @@ def uses_of(
     return uses if all(use.weight_shape == uses[0].weight_shape for use in uses) else None
 
 
-def join(uses: Sequence[Use], cotangents: Sequence[Tensor]) -> Factors:
-    """The factors of one sample. The uses' tokens stand side by side, so cross terms count."""
-    terms = [use.factor(x) for use, x in zip(uses, cotangents, strict=True)]
-    lefts, rights = [left for left, _ in terms], [right for _, right in terms]
-    height = uses[0].weight_shape[1]
-    if not keeps_ids(uses):
-        for at, use in enumerate(uses):
-            if use.is_lookup:
-                ids, other = (rights, lefts) if use.cotangent_is_left else (lefts, rights)
-                size = use.weight_shape[2 if use.cotangent_is_left else 1]
-                one_hot = ids[at] == torch.arange(size, device=ids[at].device)
-                ids[at] = one_hot.to(other[at].dtype.to_real())
+def join(uses: Sequence[Use], cotangents: Sequence[Tensor]) -> list[Tensor]:
+    """One sample's factors, as `left` and `right` of each term in turn.
 
-    def side_by_side(sides: list[Tensor]) -> Tensor:
-        if len(sides) == 1:
-            return sides[0]
-        outputs = max(side.shape[0] for side in sides)
-        return torch.cat([side.expand(outputs, -1, -1, -1) for side in sides], 2)
-
-    return Factors(side_by_side(lefts), side_by_side(rights), height)
-
-
-def keeps_ids(uses: Sequence[Use]) -> bool:
-    """Whether `join` leaves ids as they are. Otherwise it spells any out as one-hot rows."""
-    return all(use.is_lookup and not use.cotangent_is_left for use in uses)
+    Uses of one kind share a term, with their tokens side by side.
+    """
+    kinds: dict[tuple[bool, bool], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for use, x in zip(uses, cotangents, strict=True):
+        kinds[use.is_lookup, use.cotangent_is_left].append(use.factor(x))
+    return [cat(sides, 2) for kind in sorted(kinds) for sides in zip(*kinds[kind], strict=True)]
 
 
 def joined_size(uses: Sequence[Use], outputs: int) -> int:
     """How many numbers `join` returns."""
     groups, height, width = uses[0].weight_shape
-    height = 1 if keeps_ids(uses) else height
-    left = outputs if any(use.cotangent_is_left for use in uses) else 1
-    right = 1 if all(use.cotangent_is_left for use in uses) else outputs
-    return groups * sum(use.tokens for use in uses) * (left * height + right * width)
+
+    def per_token(use: Use) -> int:
+        if use.cotangent_is_left:
+            return outputs * height + width
+        return (1 if use.is_lookup else height) + outputs * width
+
+    return groups * sum(use.tokens * per_token(use) for use in uses)
 
 
 def _flips(node: Node, shape: tuple[int, ...]) -> bool | None:
-    """Whether `node` transposes a matrix. None unless it does at most that, and moves dims of 1."""
+    """Whether `node` transposes a matrix. None unless it does that, or casts or views it."""
     wide = [dim for dim, size in enumerate(shape) if size != 1]
     name, order = node.name(), list(range(len(shape)))
+    if name == "ToCopyBackward0":  # a cast, as autocast makes
+        return False if is_real_cast(node) else None
     if len(wide) != 2:
         return None
     if name in _RESHAPES:
@@ -131,19 +122,13 @@ def _flips(node: Node, shape: tuple[int, ...]) -> bool | None:
     return order.index(wide[0]) > order.index(wide[1])
 
 
-def _product(
-    operands: tuple[str | None, ...],
-    node: Node,
-    position: int,
-    shape: tuple[int, ...],
-    flipped: bool,
-) -> Use | None:
-    """`x @ weight` or `weight @ x`. `operands` names the node's inputs; None is an added term."""
-    if operands[position] is None or math.prod(shape[:-2]) != 1:
+def _product(node: Node, position: int, shape: tuple[int, ...], flipped: bool) -> Use | None:
+    """`x @ weight` or `weight @ x`."""
+    product = matrix_product(node)
+    if product is None or position < product.first or math.prod(shape[:-2]) != 1:
         return None
-    comes_first = position == len(operands) - 2
-    x = saved(node, str(operands[position + 1 if comes_first else position - 1]))
-    scale = saved(node, "alpha") if len(operands) == 3 else 1
+    comes_first, scale = position == product.first, product.scale
+    x = saved(node, product.right if comes_first else product.left)
     if x.is_complex() or x.layout != torch.strided:
         return None
     inputs, outputs = shape[-2:][::-1] if comes_first else shape[-2:]
@@ -158,7 +143,7 @@ def _product(
         backward = by_token(
             cotangents if scale == 1 else cotangents * scale, len(cotangents), outputs
         )
-        forward = by_token(x, 1, inputs)
+        forward = by_token(_own(x), 1, inputs)
         return (backward, forward) if comes_first != flipped else (forward, backward)
 
     height, width = (outputs, inputs) if comes_first != flipped else (inputs, outputs)
@@ -182,7 +167,8 @@ def _convolution(node: Node, position: int, shape: tuple[int, ...], flipped: boo
         return y.reshape(len(y), groups, tokens, size)
 
     def factor(cotangents: Tensor) -> tuple[Tensor, Tensor]:
-        pixels, image = (x[None], cotangents) if transposed else (cotangents, x[None])
+        own = _own(x)[None]
+        pixels, image = (own, cotangents) if transposed else (cotangents, own)
         patches = unfold(image, dims, shape[2:], step, dilation=dilation, padding=padding)
         patches = patches[:, :, :, *map(slice, grid)]  # `output_padding` can make room for more
         return by_token(pixels, height), by_token(patches, width)
@@ -192,7 +178,7 @@ def _convolution(node: Node, position: int, shape: tuple[int, ...], flipped: boo
 
 def _lookup(node: Node, position: int, shape: tuple[int, ...], flipped: bool) -> Use | None:
     """`weight[ids]`, as an embedding, by `index_select` or by indexing."""
-    if position != 0 or len(shape) != 2:
+    if position != 0 or len(shape) != 2 or flipped:
         return None
     padding = -1
     if node.name() == "EmbeddingBackward0":
@@ -213,10 +199,14 @@ def _lookup(node: Node, position: int, shape: tuple[int, ...], flipped: bool) ->
         backward = cotangents.reshape(len(cotangents), 1, tokens, shape[1])
         if 0 <= padding < shape[0]:
             backward = torch.where(rows == padding, 0, backward)
-        return (backward, rows) if flipped else (rows, backward)
+        return rows, backward
 
-    height, width = shape[::-1] if flipped else shape
-    return Use(node, (1, height, width), tokens, factor, flipped, is_lookup=True)
+    return Use(node, (1, shape[0], shape[1]), tokens, factor, False, is_lookup=True)
+
+
+def _own(x: Tensor) -> Tensor:
+    """A layer's input, copied if it may be a parameter or a constant, which the user may change."""
+    return x if is_batched(x) else x.clone()
 
 
 _RESHAPES = {
@@ -230,11 +220,6 @@ _RESHAPES = {
 }
 
 _LAYERS: dict[str, Callable[[Node, int, tuple[int, ...], bool], Use | None]] = {
-    "MmBackward0": partial(_product, ("self", "mat2")),
-    "BmmBackward0": partial(_product, ("self", "mat2")),
-    "MvBackward0": partial(_product, ("self", "vec")),
-    "AddmmBackward0": partial(_product, (None, "mat1", "mat2")),
-    "AddmvBackward0": partial(_product, (None, "mat", "vec")),
     "ConvolutionBackward0": _convolution,
     "EmbeddingBackward0": _lookup,
     "IndexSelectBackward0": _lookup,

@@ -4,100 +4,166 @@ With `J = Σ_t l_t ⊗ r_t`, `|J|² = Σ_ts <l_t, l_s> <r_t, r_s>`. Where the te
 twice as many digits as building `J` does, so there `J` is built.
 """
 
-import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from functx._core.eager import uncompiled
-from functx._per_sample.blocks import CACHED, Block, Factors, entries, inner, tiles, widened
+from functx._core.devices import widest_float
+from functx._core.log import log_slow_path
+from functx._per_sample.blocks import (
+    Block,
+    Factors,
+    entries,
+    inner,
+    may_work_in_place,
+    of_samples,
+    tiles_of_samples,
+    widened,
+)
+from functx._torch.questions import can_read_values
 from functx._torch.running import outside_transforms
 from functx._torch.wrappers import whole_batch
 
 _CANCELLATION = 64  # how much larger than `|J|²` the terms' magnitudes may add up to
+_RUN = 2**12  # entries that `vector_norm` sums accurately
 
 
-def squared_norms(blocks: Sequence[Block]) -> Tensor | None:
-    """`|J|²` as `[B, O]`, or None if every block is."""
-    squares, blocks = _squares_and_marks(blocks)
+class _Expansion(NamedTuple):
+    """The sum of the terms of `|J|²`, and what tells whether it can be trusted."""
+
+    square: Tensor  # [B, O]
+    magnitude: Tensor  # [B, O]: the sum of the terms' absolute values
+    sides: list[Tensor]  # the Gram matrices of the factors
+
+
+def squared_norms(
+    blocks: Sequence[Block], per_block: bool = False
+) -> tuple[list[Tensor | None], list[Block]]:
+    """`|J|²` of each block as `[B, O]`, and the blocks as `guarded` returns them.
+
+    Each is accurate relative to their total, or with `per_block` relative to itself.
+    """
+    squares, blocks = _expanded_and_guarded(blocks, per_block)
     for at, block in enumerate(blocks):
-        if isinstance(block, Factors) and block.cancels:
-            samples, outputs = block.lead
-            parts = tiles(samples, outputs * math.prod(block.weight_shape), CACHED)
-            squares[at] = torch.cat([_square_of_entries(block, part) for part in parts])
-    return _total(squares)
+        if isinstance(block, list) and block[0].cancels:
+            parts = tiles_of_samples(block)
+            squares[at] = torch.cat([sum_of_squares(entries(of_samples(block, s))) for s in parts])
+    return squares, blocks
 
 
-def with_cancellation_marked(blocks: Sequence[Block]) -> list[Block]:
+def guarded(blocks: Sequence[Block]) -> list[Block]:
     """`blocks`, with `cancels` set on the factors whose inner products cannot be trusted."""
-    factors = {at: block for at, block in enumerate(blocks) if isinstance(block, Factors)}
-    if any(block.right.shape[3] != 1 for block in factors.values()):
-        with torch.no_grad():
-            return _squares_and_marks(blocks)[1]
-    # A lone term cannot cancel.
-    return _marked(blocks, {at: _in_range(block) for at, block in factors.items()})
+    factors = [block[0].right for block in blocks if isinstance(block, list)]
+    if not (factors and can_read_values(*factors)):
+        return [_guarded_blindly(block) for block in blocks]
+    with torch.no_grad():
+        return _expanded_and_guarded(blocks, per_block=False)[1]
 
 
-def _squares_and_marks(blocks: Sequence[Block]) -> tuple[list[Tensor | None], list[Block]]:
-    squares: list[Tensor | None] = []
-    bounds = {}
-    for at, block in enumerate(blocks):
-        if isinstance(block, Factors):
-            terms = _terms(widened(block))
-            squares.append(terms.real.sum(-1))
-            bounds[at] = torch.where(_in_range(block), terms.detach().abs().sum(-1), math.nan)
-        else:
-            squares.append(None if block is None else _sum_of_squares(widened(block)))
-    total = _total(squares)
-    if total is None or not bounds:
-        return squares, list(blocks)
-    limit = _CANCELLATION * total.detach()
-    return squares, _marked(blocks, {at: (bound <= limit).all() for at, bound in bounds.items()})
-
-
-def _marked(blocks: Sequence[Block], sound: dict[int, Tensor]) -> list[Block]:
-    """`blocks`, with `cancels` set unless `sound` holds, in every example of an outer `vmap`."""
-    if not sound or (flags := torch.stack(list(sound.values()))).is_meta:
-        return list(blocks)
-    # A graph break in `f` leaves the compiler to meet these factors.
-    verdicts = dict(zip(sound, uncompiled(_everywhere)(flags), strict=True))
-    return [
-        block._replace(cancels=not verdicts[at]) if isinstance(block, Factors) else block
-        for at, block in enumerate(blocks)
-    ]
-
-
-def _everywhere(flags: Tensor) -> list[bool]:
-    size, examples = len(flags), whole_batch(flags)
-    with outside_transforms():
-        return examples.reshape(-1, size).all(0).tolist()
-
-
-def _terms(block: Factors) -> Tensor:
-    """The terms of `|J|²`, as `[B, O, G * T * T]`."""
-    if block.right.shape[3] == 1 and not block.is_lookup:
-        return (_sum_of_squares(block.left) * _sum_of_squares(block.right)).flatten(2)
-    return (inner(block.left, block.left) * inner(block.right, block.right)).flatten(2)
-
-
-def _in_range(block: Factors) -> Tensor:
-    """Beside a huge side, the other's squares can underflow although `J` itself is ordinary."""
-    sides = [block.right] if block.is_lookup else [block.left, block.right]
-    if block.right.numel() == 0:
-        return torch.ones((), dtype=torch.bool, device=block.right.device)
-    largest = torch.stack([widened(side.detach()).abs().amax() for side in sides]).amax()
-    return largest < torch.finfo(largest.dtype).max ** (1 / 6)
-
-
-def _square_of_entries(block: Factors, samples: slice) -> Tensor:
-    return _sum_of_squares(entries(widened(block.map(lambda side: side[samples]))))
-
-
-def _sum_of_squares(x: Tensor) -> Tensor:
-    return (x * x.conj()).real.sum(-1)
-
-
-def _total(squares: Sequence[Tensor | None]) -> Tensor | None:
+def total(squares: Sequence[Tensor | None]) -> Tensor | None:
+    """The sum of those that are not None."""
     present = [square for square in squares if square is not None]
     return sum(present[1:], present[0]) if present else None
+
+
+def sum_of_squares(x: Tensor) -> Tensor:
+    """`(|x| ** 2).sum(-1)`, in at least float32."""
+    x = widened(x)
+    if x.numel() <= 4 * _RUN or not may_work_in_place([x]):
+        return squared(x).sum(-1)
+    if x.shape[-1] <= _RUN:  # A norm needs no temporary, but has no second derivative at zero.
+        return torch.linalg.vector_norm(x, dim=-1).square()
+    runs, rest = x.split([x.shape[-1] // _RUN * _RUN, x.shape[-1] % _RUN], -1)
+    squares = sum_of_squares(runs.unflatten(-1, (-1, _RUN))).sum(-1)
+    return squares + sum_of_squares(rest) if rest.numel() else squares
+
+
+def squared(x: Tensor) -> Tensor:
+    """`|x| ** 2`, with derivatives at zero."""
+    return (x * x.conj()).real if x.is_complex() else x * x
+
+
+def _expanded_and_guarded(
+    blocks: Sequence[Block], per_block: bool
+) -> tuple[list[Tensor | None], list[Block]]:
+    factors = [block[0].right for block in blocks if isinstance(block, list)]
+    can_check = bool(factors) and can_read_values(*factors)
+    blocks = list(blocks) if can_check else [_guarded_blindly(block) for block in blocks]
+    squares: list[Tensor | None] = []
+    expansions = {}
+    for at, block in enumerate(blocks):
+        if isinstance(block, list):
+            expansions[at] = _expand(widened(block))
+            squares.append(expansions[at].square)
+        else:
+            squares.append(None if block is None else sum_of_squares(block))
+    if can_check and factors[0].numel():
+        for at in _unsound(expansions, None if per_block else total(squares)):
+            blocks[at] = _marked(blocks[at])
+    return squares, blocks
+
+
+def _expand(block: list[Factors]) -> _Expansion:
+    if _is_one_product(block):
+        sides = [sum_of_squares(block[0].left), sum_of_squares(block[0].right)]
+        square = (sides[0] * sides[1]).sum((2, 3))
+        return _Expansion(square, square, sides)
+    terms, sides = [], []
+    for at, a in enumerate(block):
+        for b in block[at:]:
+            left, right = inner(a.left, b.left), inner(a.right, b.right)
+            terms.append((left * right).real.flatten(2) * (1 if a is b else 2))
+            if a is b:
+                sides += [right] if a.is_lookup else [left, right]
+    joined = torch.cat(terms, 2) if len(terms) > 1 else terms[0]
+    return _Expansion(joined.sum(-1), joined.detach().abs().sum(-1), sides)
+
+
+def _unsound(expansions: dict[int, _Expansion], overall: Tensor | None) -> list[int]:
+    """The blocks that fail the check for some sample, in some example of an outer `vmap`."""
+    with torch.no_grad():
+        magnitudes = torch.stack([x.magnitude for x in expansions.values()])
+        if overall is None:
+            overall = torch.stack([x.square for x in expansions.values()])
+        sound = (magnitudes <= _CANCELLATION * overall).flatten(1).all(1)
+        # Beside a huge side, the other's squares can underflow although `J` itself is ordinary.
+        ends = [side for x in expansions.values() for side in x.sides]
+        largest = torch.stack([x.real.amax() for x in ends])
+        in_range = largest < min(torch.finfo(x.dtype).max for x in ends) ** (1 / 3)
+    flags = whole_batch(torch.cat([sound, in_range]))
+    with outside_transforms():
+        verdicts = iter(flags.reshape(-1, flags.shape[-1]).all(0).tolist())
+    cancelling = {at for at in expansions if not next(verdicts)}
+    huge = {at for at, x in expansions.items() for _ in x.sides if not next(verdicts)}
+    if cancelling | huge:
+        log_slow_path(
+            "per-sample Jacobians: the factors of %s parameters cancel, or are huge or not "
+            "finite, so their entries are built",
+            len(cancelling | huge),
+        )
+    return sorted(cancelling | huge)
+
+
+def _guarded_blindly(block: Block) -> Block:
+    """The same Jacobian in a form that needs no check, for where values cannot be read."""
+    if not isinstance(block, list):
+        return block
+    term = widened(block)[0]
+    if _is_one_product(block):  # It cannot cancel. Sides of one size cannot leave the range.
+        left, right = (side.detach().abs().amax(-1, keepdim=True) for side in term[:2])
+        scale = ((right.log2() - left.log2()) / 2).round().nan_to_num(0, 0, 0).exp2()
+        return [Factors(term.left * scale, term.right / scale, term.height)]
+    if term.right.real.dtype == torch.float32 and widest_float(term.right.device) == torch.float64:
+        return widened(block, torch.float64)  # which has twice the digits to lose
+    return _marked(block)
+
+
+def _is_one_product(block: list[Factors]) -> bool:
+    return len(block) == 1 and block[0].tokens == 1 and not block[0].is_lookup
+
+
+def _marked(block: Block) -> Block:
+    assert isinstance(block, list)
+    return [Factors(term.left, term.right, term.height, cancels=True) for term in block]

@@ -1,7 +1,7 @@
 """Reading the autograd graph."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import Node
@@ -46,3 +46,38 @@ def result_shape(node: Node) -> tuple[int, ...]:
 def running_node() -> Any:
     """The node whose backward pass is running, or None: it names the operation to blame."""
     return torch._C._current_autograd_node()
+
+
+class MatrixProduct(NamedTuple):
+    """`scale * left @ right`, perhaps plus a term, as a node holds it."""
+
+    first: int  # where `left` is in `next_functions`: `right` follows, and a term goes before
+    left: str  # the names for `saved`, which has each only if the other requires grad
+    right: str
+    scale: float
+
+
+_OPERANDS = {
+    "MmBackward0": (0, "self", "mat2"),
+    "BmmBackward0": (0, "self", "mat2"),
+    "MvBackward0": (0, "self", "vec"),
+    "AddmmBackward0": (1, "mat1", "mat2"),
+    "AddmvBackward0": (1, "mat", "vec"),
+}
+
+
+def matrix_product(node: Node) -> MatrixProduct | None:
+    """The product that `node` differentiates, if any: `F.linear`, `@` and `einsum` end in one."""
+    if (operands := _OPERANDS.get(node.name())) is None:
+        return None
+    return MatrixProduct(*operands, saved(node, "alpha") if operands[0] else 1)
+
+
+def is_real_cast(node: Node) -> bool:
+    """Whether the copy that `node` differentiates is of a real type."""
+    return node._input_metadata[0].dtype.is_floating_point
+
+
+def leaf_of(node: Node) -> torch.Tensor | None:
+    """The leaf whose gradient `node` accumulates, or None for any other node."""
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]

@@ -126,10 +126,8 @@ def test_several_outputs():
 
 
 def test_bad_aux_randomness_against_and_group():
-    with pytest.raises(TypeError, match=r"must return a tuple \(output, aux\)"):
+    with pytest.raises(TypeError, match=r"must return a pair \(output, aux\)"):
         per_sample_jacrev(linear, has_aux=True)(W, X)
-    with pytest.raises(TypeError, match="aux must be a tensor"):
-        per_sample_jacrev(lambda w, x: (w @ x, "text"), has_aux=True)(W, X)
     with pytest.raises(ValueError, match="randomness must be"):
         per_sample_norms(linear, randomness="yes")
     with pytest.raises(TypeError, match=r"against=\(x,\)"):

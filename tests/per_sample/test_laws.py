@@ -4,9 +4,11 @@ import torch.nn.functional as F
 from torch.func import jacrev
 
 from functx import ntk, per_sample_jacrev, per_sample_norms
-from functx._per_sample import contraction
+from functx._per_sample import gram as contraction
 from tests import nesting
 from tests.per_sample.zoo import gram, randn, traced_gram
+
+pytestmark = pytest.mark.usefixtures("as_if_large")
 
 
 def mlp(params, x, _):

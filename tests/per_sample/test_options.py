@@ -10,14 +10,23 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call, grad, jacrev, linearize, vmap
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 from functx import ntk, params_of, per_sample_jacrev, per_sample_norms, unravel
-from functx._per_sample import contraction
-from functx._per_sample.inputs import as_batch, as_params
-from functx._per_sample.job import Job
-from functx._per_sample.passes import Passes
+from functx._per_sample import per_sample_linearize
 from tests.nesting import assert_autograd, assert_nests
-from tests.per_sample.zoo import ZOO, gram, looped_jacobian, randn, traced_gram, weights
+from tests.per_sample.zoo import (
+    ZOO,
+    allocations,
+    assert_stands_for,
+    gram,
+    looped_jacobian,
+    randn,
+    traced_gram,
+    weights,
+)
+
+pytestmark = pytest.mark.usefixtures("as_if_large")
 
 
 def net(p, x, *_):
@@ -33,6 +42,8 @@ def assert_all_match(f, mask, params, batch, J, **options):
     assert_close(per_sample_jacrev(f, mask, flat=True, **options)(params, *batch), J)
     assert_close(per_sample_norms(f, mask, **options)(params, *batch), J.norm(dim=-1))
     assert_close(ntk(f, mask, **options)(params, *batch), gram(J, J))
+    jacobian = per_sample_linearize(f, mask, **options)(params, *batch)[1]
+    assert_stands_for(jacobian, J, params, 1e-10 if J.dtype == torch.float64 else 1e-4)
     assert_close(
         ntk(f, mask, trace=True, **options)(params, *batch), traced_gram(J[:, None], J[:, None])
     )
@@ -76,10 +87,8 @@ def test_own_logits_of_a_wide_head_cost_no_wide_backward_pass(head):
     batch = torch.randint(150, (3, 2)), torch.randint(150, (3, 2))
     J = looped_jacobian(f, params, batch, lambda y, _, labels: y[-1, labels])
     assert_all_match(f, own, params, batch, J)
-    passes = Passes(Job("ntk", f, own, None), as_params(params, f), as_batch(batch))
-    blocks = dict(zip(params, passes(slice(None)).blocks, strict=True))
-    block = blocks["embed" if head == "tied" else head]
-    assert all(side.shape[1] == 1 or side.shape[-1] == 12 for side in (block.left, block.right))
+    held = tree_leaves(per_sample_linearize(f, own)(params, *batch))
+    assert sum(x.numel() for x in held if x.shape[-1] == 150) <= 3 * 2 * 150 * 2
 
 
 @pytest.mark.parametrize("chunk_size", [None, 2])
@@ -167,20 +176,19 @@ def test_kernel_of_many_samples_is_mirrored():
     assert_close(ntk(f)(params, x), gram(J, J))
 
 
-def test_the_kernel_of_an_mlp_builds_no_weight_jacobian(monkeypatch):
-    built = []
-    original = contraction.entries
-    monkeypatch.setattr(contraction, "entries", lambda b: built.append(b) or original(b))
-    module = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 40))
-    ntk(module, [0, 3])(params_of(module), torch.randn(8, 40))
-    assert built == []  # The biases are absorbed too.
+def test_norms_and_kernels_of_an_mlp_build_no_weight_jacobian():
+    module, x = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 40)), torch.randn(8, 40)
+    for transform in (ntk, per_sample_norms):
+        with allocations() as sizes:
+            transform(module, [0, 3])(params_of(module), x)
+        assert max(sizes) < 8 * 40 * 40 * 4
 
 
-def test_flat_jacobian_is_written_in_place(params, monkeypatch):
-    x = randn(5, 8)
-    J = looped_jacobian(net, params, (x,))
-    monkeypatch.delattr("functx._per_sample.jacobian._Matrices._join")
-    assert_close(per_sample_jacrev(net, flat=True)(params, x), J)
+def test_flat_jacobian_is_written_in_place():
+    params, x = weights(w1=(90, 80), b=(90,), w2=(6, 90)), randn(5, 80)
+    with allocations() as sizes:
+        J = per_sample_jacrev(net, flat=True)(params, x)
+    assert sum(sizes) < 1.3 * J.nbytes
 
 
 @pytest.mark.parametrize("chunk_size", [None, 2])
@@ -337,8 +345,9 @@ def test_a_branch_on_a_draw_is_not_drawn_again_until_the_samples_agree():
 
     torch.manual_seed(0)
     w, x = randn(1), randn(100, 8)
-    with pytest.raises(ValueError, match="branches on a random number"):
-        per_sample_norms(layer_drop, randomness="different")(w, x)
+    assert 4 < per_sample_norms(layer_drop, randomness="different")(w, x).sum() < 20
+    pairs = per_sample_norms(layer_drop, randomness="different", chunk_size=2)(w, randn(600, 1))
+    assert 42 < pairs.sum() < 80  # Drawing again for those that disagree would give 20.
     assert 4 < per_sample_norms(layer_drop, randomness="different", chunk_size=1)(w, x).sum() < 20
 
     def on_sample(w, x):

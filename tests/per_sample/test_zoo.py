@@ -4,13 +4,20 @@ from torch.testing import assert_close
 
 from functx import ntk, per_sample_jacrev, per_sample_norms, ravel_pytree
 from functx._core import pytree
-from functx._per_sample import contraction, panels
-from functx._per_sample.blocks import Factors
-from functx._per_sample.inputs import as_batch, as_params
-from functx._per_sample.job import Job
-from functx._per_sample.passes import Passes
-from functx._per_sample.squares import with_cancellation_marked
-from tests.per_sample.zoo import ZOO, gram, looped_jacobian, traced_gram
+from functx._per_sample import gram as contraction
+from functx._per_sample import panels, per_sample_linearize
+from tests.per_sample.zoo import (
+    ZOO,
+    assert_clips,
+    assert_stands_for,
+    factored_in,
+    gram,
+    looped_jacobian,
+    traced_gram,
+    without_vmap,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:no output of f depends on params")
 
 
 def same(got, wanted):
@@ -23,7 +30,9 @@ def animal(request):
 
 
 @pytest.mark.parametrize("chunk_size", [None, 2])
-def test_matches_a_loop(animal, chunk_size):
+def test_matches_a_loop(animal, chunk_size, request):
+    if chunk_size:
+        request.getfixturevalue("as_if_large")
     f, params, batch, _ = animal
     J = looped_jacobian(f, params, batch)
     options = {"chunk_size": chunk_size}
@@ -33,14 +42,26 @@ def test_matches_a_loop(animal, chunk_size):
     same(ntk(f, **options)(params, *batch), gram(J, J))
     against = pytree.tree_map(lambda x: x[1:4], batch)
     same(ntk(f, trace=True, **options)(params, *batch, against=against), traced_gram(J, J[1:4]))
+    assert_stands_for(per_sample_linearize(f, **options)(params, *batch)[1], J, params)
+    assert_clips(f, params, batch, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.* ran the samples one at a time")
+def test_one_at_a_time(animal, as_if_large):
+    f, params, batch, _ = animal
+    J = looped_jacobian(f, params, batch)
+    assert_stands_for(per_sample_linearize(without_vmap(f))(params, *batch)[1], J, params)
+    same(per_sample_jacrev(without_vmap(f), flat=True)(params, *batch), J)
+    assert_clips(without_vmap(f), params, batch)
 
 
 @pytest.mark.parametrize("by_factors", [True, False])
-def test_either_route_to_the_kernel_in_the_smallest_tiles(animal, by_factors, monkeypatch):
+def test_either_way_to_the_kernel_in_the_smallest_tiles(
+    animal, by_factors, as_if_large, monkeypatch
+):
     monkeypatch.setattr(contraction, "_factors_are_cheaper", lambda *_: by_factors)
-    monkeypatch.setattr(contraction, "_PANEL", 200)
     monkeypatch.setattr(contraction, "_STRIP_ROWS", 1)
-    monkeypatch.setattr(contraction, "CACHED", 1)
+    monkeypatch.setattr(contraction, "tile_size", lambda _: 25)
     monkeypatch.setattr(panels, "_PANEL_BYTES", 0)
     f, params, batch, _ = animal
     J = looped_jacobian(f, params, batch)
@@ -50,29 +71,27 @@ def test_either_route_to_the_kernel_in_the_smallest_tiles(animal, by_factors, mo
 
 def test_layers_are_factored(animal):
     f, params, batch, wanted = animal
-    tree = as_params(params, f)
-    blocks = Passes(Job("ntk", f, None, None), tree, as_batch(batch))(slice(None)).blocks
-    blocks = with_cancellation_marked(blocks)
-    names = map(pytree.dotted, pytree.paths(tree.skeleton))
-    factored = {
-        name
-        for name, block in zip(names, blocks, strict=True)
-        if isinstance(block, Factors) and not block.cancels
-    }
-    assert factored >= set(wanted)
+    assert factored_in(per_sample_linearize(f)(params, *batch)[1]) >= set(wanted)
 
 
-def test_derivatives_match_those_of_the_dense_jacobian(animal, monkeypatch):
+def test_derivatives_match_finite_differences_of_a_loop(animal, as_if_large, request):
     f, params, batch, _ = animal
-    params = pytree.tree_map(lambda p: p.requires_grad_(), params)
-    leaves = pytree.flatten(params).leaves
+    flat, restore = ravel_pytree(params)
+    direction, t = torch.randn_like(flat), torch.zeros((), dtype=flat.dtype, requires_grad=True)
 
-    def gradients():
-        J = per_sample_jacrev(f, flat=True)(params, *batch)
-        results = J, per_sample_norms(f)(params, *batch), ntk(f)(params, *batch)
-        losses = [(x + 0.5).real.sin().sum() + 0 * leaves[0].sum() for x in results]
-        return [torch.autograd.grad(loss, leaves, materialize_grads=True) for loss in losses]
+    def summaries(*results):
+        return torch.stack([(x + 0.5).real.sin().sum() + 0 * t for x in results])
 
-    got = gradients()
-    monkeypatch.setattr("functx._per_sample.backward.uses_of", lambda *_: None)
-    assert_close(got, gradients(), rtol=1e-8, atol=1e-8)
+    def plain(t, **options):
+        J = looped_jacobian(f, restore(flat + t * direction), batch, **options)
+        return summaries(J, J.norm(dim=-1), gram(J, J))
+
+    def derivatives(y):
+        return torch.stack([torch.autograd.grad(x, t, retain_graph=True)[0] for x in y])
+
+    transforms = per_sample_jacrev(f, flat=True), per_sample_norms(f), ntk(f)
+    got = derivatives(summaries(*[g(restore(flat + t * direction), *batch) for g in transforms]))
+    if "custom_backward" in request.node.name:  # Its derivatives are not those of its values.
+        same(got, derivatives(plain(t, create_graph=True)))
+    else:
+        assert_close(got, (plain(1e-7) - plain(-1e-7)) / 2e-7, rtol=1e-5, atol=1e-5)

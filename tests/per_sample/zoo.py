@@ -1,5 +1,7 @@
 """Models of every kind, in float64, and the loop of `torch.autograd.grad` that they must match."""
 
+import math
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import pytest
@@ -7,9 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call, grad, jacfwd, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
 
-from functx import params_of
-from functx._core.pytree import flatten, tree_map
+from functx import params_of, ravel_pytree, unravel
+from functx._core.pytree import dotted, flatten, paths, tree_map
+from functx._per_sample import clipped_grad
+from functx._per_sample.squares import guarded
+from functx._torch.intercepting import intercepting
+from functx._torch.state import storage_id
 
 B = 5
 ZOO = {}
@@ -40,16 +48,18 @@ def of_module(module, *batch, factored=()):
     return Animal(module, params_of(module), batch, factored)
 
 
-def looped_jacobian(f, params, batch, pick=lambda y, *sample: y):
+@sdpa_kernel(SDPBackend.MATH)  # The fused kernel has no second derivative.
+def looped_jacobian(f, params, batch, pick=lambda y, *sample: y, create_graph=False):
     """`[B, *out, P]`, with one call of `torch.autograd.grad` for each sample and output."""
-    params = tree_map(lambda p: p.detach().requires_grad_(), params)
+    if not create_graph:
+        params = tree_map(lambda p: p.detach().requires_grad_(), params)
     leaves = flatten(params).leaves
 
     def gradient(y):
         if not y.requires_grad:
             return torch.cat([torch.zeros_like(leaf).flatten() for leaf in leaves])
-        parts = torch.autograd.grad(y, leaves, retain_graph=True, materialize_grads=True)
-        return torch.cat([part.flatten() for part in parts])
+        options = {"retain_graph": True, "create_graph": create_graph, "materialize_grads": True}
+        return torch.cat([part.flatten() for part in torch.autograd.grad(y, leaves, **options)])
 
     rows = []
     for i in range(len(flatten(batch).leaves[0])):
@@ -72,6 +82,91 @@ def gram(a, b):
 
 def traced_gram(a, b):
     return a.flatten(1) @ b.flatten(1).mH
+
+
+def assert_stands_for(jacobian, J, params, tolerance=1e-10):
+    """Every member of a `SampleJacobian`, against its plain spelling."""
+    v, w = (
+        torch.randn(J.shape[-1], dtype=J.real.dtype),
+        torch.randn(J.shape[:-1], dtype=J.real.dtype),
+    )
+    leaves = unravel(J, params)
+    pairs = [
+        (jacobian.to_dense(), J),
+        (jacobian.jvp(v), J @ v.to(J.dtype)),
+        (jacobian.jvp(unravel(v, params)), J @ v.to(J.dtype)),
+        (jacobian.vjp(w), unravel(torch.tensordot(w.to(J.dtype), J, w.ndim), params)),
+        (jacobian.norms(), J.norm(dim=-1)),
+        (
+            jacobian.norms(per_leaf=True),
+            tree_map(
+                lambda x: x.reshape(*w.shape, math.prod(x.shape[w.ndim :])).norm(dim=-1), leaves
+            ),
+        ),
+        (jacobian.gram(), gram(J, J)),
+        (jacobian.gram(trace=True), traced_gram(J, J)),
+        (jacobian.square_sum(w), unravel(torch.tensordot(w, J.abs() ** 2, w.ndim), params)),
+        (jacobian.square_sum(), unravel((J.abs() ** 2).flatten(0, -2).sum(0), params)),
+    ]
+    assert jacobian.shape == J.shape
+    for got, wanted in pairs:
+        assert_close(got, wanted, rtol=tolerance, atol=tolerance)
+
+
+def call(f, params, *sample):
+    """`f` of one sample, where `f` may be a module."""
+    if not isinstance(f, nn.Module):
+        return f(params, *sample)
+    return functional_call(f, params, tree_map(lambda x: x[None], sample))[0]
+
+
+def assert_clips(f, params, batch, **options):
+    """`clipped_grad` of a loss made of `f`, at a norm that about half of the samples exceed."""
+
+    def loss(params, *sample):
+        return (call(f, params, *sample) + 0.5).sin().abs().sum()
+
+    J = looped_jacobian(loss, params, batch)
+    norms = J.norm(dim=1)
+    limit = float(norms.median()) or 1.0
+    got = clipped_grad(loss, limit, **options)(params, *batch)
+    assert_close(got.norms, norms, rtol=1e-10, atol=1e-10)
+    wanted = (limit / norms.clamp(min=limit)) @ J
+    assert_close(ravel_pytree(got.grads)[0], wanted, rtol=1e-10, atol=1e-10)
+
+
+@contextmanager
+def allocations():
+    """A list of the bytes of each result that an operator allocates in the block."""
+    sizes = []
+
+    def handler(op, args, kwargs):
+        result = op(*args, **kwargs)
+        given = {storage_id(x) for x in flatten((args, kwargs)).leaves if torch.is_tensor(x)}
+        for x in flatten(result).leaves:
+            if torch.is_tensor(x) and storage_id(x) not in given:
+                sizes.append(x.untyped_storage().nbytes())
+        return result
+
+    with intercepting(handler):
+        yield sizes
+
+
+def without_vmap(f):
+    """`f`, reading a value of its sample, which `vmap` refuses."""
+
+    def reading(params, *sample):
+        flatten(sample).leaves[0].sum().item()
+        return call(f, params, *sample)
+
+    return reading
+
+
+def factored_in(jacobian):
+    """The names of the parameters whose Jacobians are held as factors that can be used."""
+    names = map(dotted, paths(jacobian._layout.skeleton))
+    pairs = zip(names, guarded(jacobian._blocks), strict=True)
+    return {name for name, block in pairs if isinstance(block, list) and not block[0].cancels}
 
 
 @animal
@@ -281,7 +376,7 @@ def transposed_lookup():
     def f(p, ids):
         return F.embedding(ids, p["w"].T, padding_idx=1).tanh().prod(0)[:2]
 
-    return Animal(f, weights(w=(9, 12)), (torch.randint(3, (B, 2)),), ("w",))
+    return Animal(f, weights(w=(9, 12)), (torch.randint(3, (B, 2)),))
 
 
 @animal

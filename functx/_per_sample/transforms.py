@@ -1,0 +1,284 @@
+"""The transforms that pass over a batch once. Each is a few lines over `SampleJacobian`."""
+
+import math
+import sys
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from functx._core.checks import accumulation_dtype, describe
+from functx._core.memory import check_fits
+from functx._core.pytree import Tree
+from functx._masked import Mask
+from functx._per_sample.dense import Matrices
+from functx._per_sample.inputs import as_batch
+from functx._per_sample.jacobian import Layout, add_clipped, bytes_of, concatenated, like_params
+from functx._per_sample.job import Job, Outputs, check_randomness
+from functx._per_sample.routes import Call, Piece, per_sample
+
+
+def per_sample_linearize(
+    f: Callable[..., Any],
+    /,
+    mask: Mask = None,
+    *,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    randomness: str = "error",
+    progress: bool = False,
+) -> Callable[..., Any]:
+    """The outputs of `f` and their Jacobians, from one forward and one backward pass.
+
+    Plain spelling: `vmap(f, (None, 0, ...))(params, *batch)`, masked, and a `SampleJacobian` that
+    stands for `per_sample_jacrev(f, mask, flat=True)(params, *batch)`.
+
+    Examples:
+        >>> def f(params, x):
+        ...     return (params["w"] @ x).sum()
+        >>> x = torch.tensor([[3.0, 4.0], [0.0, 1.0]])
+        >>> outputs, J = per_sample_linearize(f)({"w": torch.ones(4, 2)}, x)
+        >>> outputs, J.norms(), J.vjp([1.0, -4.0])["w"][0]
+        (tensor([28.,  4.]), tensor([10.,  2.]), tensor([3., 0.]))
+
+    Args:
+        f: `f(params, *sample)` with one output tensor, or a module that takes a batch along dim 0.
+        mask: The outputs to keep, as in `masked_jacrev`, or a function `mask(*sample)` that
+            returns them.
+        has_aux: `f` returns `(output, aux)`, and the result is `(outputs, jacobian, aux)`.
+        chunk_size: How many samples to differentiate at once. The result holds all of them.
+        randomness: What random operations in `f` do, as in `vmap`.
+        progress: Show a bar that counts the chunks.
+
+    Returns:
+        A function of `(params, *batch, **named)` that gives the outputs `[B, *out]` and their
+        `SampleJacobian`.
+
+    Raises:
+        ValueError: If the batch's lengths differ, `params` do not fit the module, BatchNorm or
+            dropout is in training mode, or there are several outputs.
+        TypeError: If a parameter is not a real floating-point tensor.
+    """
+    name, randomness = "per_sample_linearize", check_randomness(randomness)
+    job = Job(name, f, mask, has_aux, chunk_size, randomness, progress).checked()
+
+    def linearize(call: Call, batch: Any, named: Any) -> Any:
+        samples = as_batch(batch, named, call.params)
+
+        def keep(piece: Piece) -> Piece:
+            size = bytes_of(piece.jacobian) // max(piece.values.shape[0], 1) * samples.size
+            check_fits(size, call.device, "these Jacobians", "pass fewer samples, or a mask")
+            return piece
+
+        call.held = sys.maxsize  # There is no telling how much work the factors will save.
+        mapped = call.map(keep, samples)
+        outputs = mapped.joined([piece.values for piece in mapped.results])
+        J = concatenated([piece.jacobian for piece in mapped.results], mapped.order)
+        return (outputs, J, mapped.joined_aux()) if has_aux else (outputs, J)
+
+    return per_sample(job, linearize)
+
+
+def per_sample_jacrev(
+    f: Callable[..., Any],
+    /,
+    mask: Mask = None,
+    *,
+    flat: bool = False,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    randomness: str = "error",
+    progress: bool = False,
+) -> Callable[..., Any]:
+    """The Jacobian of `f` with respect to its parameters, for each sample of a batch.
+
+    Plain spelling: `vmap(masked_jacrev(f, mask), (None, 0, ...))(params, *batch)`. For a complex
+    output it is `J(real) + 1j * J(imag)`.
+
+    Examples:
+        >>> from functx import params_of
+        >>> model = torch.nn.Linear(4, 3)
+        >>> x, labels = torch.randn(100, 4), torch.randint(3, (100,))
+        >>> per_sample_jacrev(model)(params_of(model), x)["weight"].shape
+        torch.Size([100, 3, 3, 4])
+        >>> logits = lambda params, x, label: torch.func.functional_call(model, params, x)
+        >>> own_logit = per_sample_jacrev(logits, lambda x, label: label, flat=True)
+        >>> own_logit(params_of(model), x, labels).shape
+        torch.Size([100, 15])
+
+    Args:
+        f: `f(params, *sample)`, or a module that takes a batch along dim 0.
+        mask: The outputs to keep, as in `masked_jacrev`, or a function `mask(*sample)` that
+            returns them.
+        flat: Return one tensor `[B, *out, P]`, which `unravel(J, params)` turns into the tree.
+        has_aux: `f` returns `(output, aux)`, and the result is `(jacobian, aux)`.
+        chunk_size: How many samples to differentiate at once. By default all.
+        randomness: What random operations in `f` do, as in `vmap`.
+        progress: Show a bar that counts the chunks.
+
+    Returns:
+        A function of `(params, *batch, **named)`.
+
+    Raises:
+        ValueError: If the batch's lengths differ, `params` do not fit the module, BatchNorm or
+            dropout is in training mode, or the result is larger than the machine's memory.
+        TypeError: If a parameter is not a real floating-point tensor.
+    """
+    name = "per_sample_jacrev(flat=True)" if flat else "per_sample_jacrev"
+    randomness = check_randomness(randomness)
+    job = Job(name, f, mask, has_aux, chunk_size, randomness, progress, one_output=flat).checked()
+
+    def jacobians(call: Call, batch: Any, named: Any) -> Any:
+        samples = as_batch(batch, named, call.params)
+
+        def check(outputs: Outputs) -> None:
+            shape = [samples.size, outputs.rows, sum(call.layout.sizes)]
+            fix = "use ntk, per_sample_norms or per_sample_linearize, which do not build it"
+            call.check_fits(shape, outputs, samples, "the Jacobian", fix)
+
+        matrices = Matrices(call.params, samples.size, flat)
+        mapped = call.map(matrices.add, samples, check)
+        result = matrices.result(mapped)
+        return (result, mapped.joined_aux()) if has_aux else result
+
+    return per_sample(job, jacobians)
+
+
+def per_sample_norms(
+    f: Callable[..., Any],
+    /,
+    mask: Mask = None,
+    *,
+    chunk_size: int | None = None,
+    randomness: str = "error",
+    progress: bool = False,
+) -> Callable[..., Tensor]:
+    """The norm of each sample's gradient, for each output, without building the gradients.
+
+    Plain spelling: `per_sample_jacrev(f, mask, flat=True)(params, *batch).norm(dim=-1)`.
+
+    Examples:
+        >>> def f(params, x):
+        ...     return (params["w"] @ x).sum()
+        >>> per_sample_norms(f)({"w": torch.ones(4, 2)}, torch.tensor([[3.0, 4.0], [0.0, 1.0]]))
+        tensor([10.,  2.])
+
+    Args:
+        f: `f(params, *sample)` with one output tensor, or a module that takes a batch along dim 0.
+        mask: The outputs to keep, as in `masked_jacrev`, or a function `mask(*sample)` that
+            returns them.
+        chunk_size: How many samples to differentiate at once. By default all.
+        randomness: What random operations in `f` do, as in `vmap`.
+        progress: Show a bar that counts the chunks.
+
+    Returns:
+        A function of `(params, *batch, **named)` that gives `[B, *out]`.
+
+    Raises:
+        ValueError: If the batch's lengths differ, `params` do not fit the module, BatchNorm or
+            dropout is in training mode, or there are several outputs.
+        TypeError: If a parameter is not a real floating-point tensor.
+    """
+    name, randomness = "per_sample_norms", check_randomness(randomness)
+    job = Job(name, f, mask, False, chunk_size, randomness, progress, reduces=True).checked()
+
+    def norms(call: Call, batch: Any, named: Any) -> Tensor:
+        mapped = call.map(lambda piece: piece.jacobian.norms(), as_batch(batch, named, call.params))
+        return mapped.joined(mapped.results)
+
+    return per_sample(job, norms)
+
+
+class Clipped(NamedTuple):
+    """What `clipped_grad` gives.
+
+    Examples:
+        >>> clipped_grad(torch.dot, 1.0)(torch.ones(2), torch.tensor([[3.0, 4.0]]))
+        Clipped(grads=tensor([0.6000, 0.8000]), losses=tensor([7.]), norms=tensor([5.]))
+
+    Attributes:
+        grads: The sum of the clipped gradients, as a tree like `params` in at least float32.
+        losses: The loss of each sample, `[B]`.
+        norms: The norm of each sample's gradient before clipping, `[B]`, in at least float32.
+    """
+
+    grads: Tree
+    losses: Tensor
+    norms: Tensor
+
+
+def clipped_grad(
+    f: Callable[..., Any],
+    /,
+    max_norm: float,
+    *,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    randomness: str = "error",
+    progress: bool = False,
+) -> Callable[..., Any]:
+    """The sum of the samples' gradients, each scaled to a norm of at most `max_norm`.
+
+    Plain spelling: `unravel(J.renorm(2, 0, max_norm).sum(0), params)`, where `J` is
+    `per_sample_jacrev(f, flat=True)(params, *batch)`. The norms and the sum come from one forward
+    pass, so the bound holds under dropout and autocast. A sample whose norm is not finite adds
+    nothing. Noise and privacy accounting are the caller's.
+
+    Examples:
+        >>> def loss(params, x):
+        ...     return params["w"] @ x
+        >>> x = torch.tensor([[3.0, 4.0], [0.5, 0.0]])
+        >>> grads, losses, norms = clipped_grad(loss, 1.0)({"w": torch.ones(2)}, x)
+        >>> grads, norms
+        ({'w': tensor([1.1000, 0.8000])}, tensor([5.0000, 0.5000]))
+
+    Args:
+        f: `f(params, *sample)`, or a module that takes a batch along dim 0. It returns a scalar
+            loss, or a mapping whose entry `"loss"` is that, as a Hugging Face model does.
+        max_norm: The largest 2-norm, over all of `params`, that one sample may add.
+        has_aux: `f` returns `(loss, aux)`, and the result is `(clipped, aux)`.
+        chunk_size: How many samples to differentiate at once. By default all.
+        randomness: What random operations in `f` do, as in `vmap`. Dropout needs `"different"`.
+        progress: Show a bar that counts the chunks.
+
+    Returns:
+        A function of `(params, *batch, **named)` that gives `Clipped(grads, losses, norms)`.
+
+    Raises:
+        ValueError: If `max_norm` is not positive and finite, the loss is not a real scalar, the
+            batch's lengths differ, `params` do not fit the module, or BatchNorm or dropout is in
+            training mode.
+        TypeError: If a parameter is not a real floating-point tensor.
+    """
+    options = None, has_aux, chunk_size, check_randomness(randomness), progress
+    job = Job("clipped_grad", f, *options, of_loss=True, reduces=True).checked()
+    limit = _as_max_norm(max_norm)
+
+    def clipped(call: Call, batch: Any, named: Any) -> Any:
+        sums: list[Tensor | None] = [None] * len(call.params.leaves)
+
+        def add(piece: Piece) -> tuple[Tensor, Tensor]:
+            return piece.values, add_clipped(piece.jacobian, limit, sums)
+
+        mapped = call.map(add, as_batch(batch, named, call.params))
+        skeleton, shapes, dtypes = call.layout
+        wide = Layout(skeleton, shapes, [accumulation_dtype(dtype) for dtype in dtypes])
+        losses, norms = [mapped.joined(parts) for parts in zip(*mapped.results, strict=True)]
+        result = Clipped(like_params(sums, wide, call.device), losses, norms)
+        return (result, mapped.joined_aux()) if has_aux else result
+
+    return per_sample(job, clipped)
+
+
+def _as_max_norm(value: Any) -> float:
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"max_norm must be a number, got {describe(value)}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(
+            f"max_norm must be positive and finite, got {value}; for a sum without clipping, take "
+            "an ordinary gradient"
+        )
+    return float(value)

@@ -5,7 +5,15 @@ from functx._checkpoint import checkpoint
 from functx._dedup import Dedup, dedup, unique
 from functx._masked import masked_jacfwd, masked_jacrev
 from functx._patches import fold, normalized_unfold, patch_counts, patchwise, scale_grad, unfold
-from functx._per_sample import ntk, per_sample_jacrev, per_sample_norms
+from functx._per_sample import (
+    Clipped,
+    SampleJacobian,
+    clipped_grad,
+    ntk,
+    per_sample_jacrev,
+    per_sample_linearize,
+    per_sample_norms,
+)
 from functx._portable import transformable
 from functx._segments import bincount, segment_reduce, segment_softmax
 from functx._sparse import (
@@ -19,12 +27,15 @@ from functx._sparse import (
 from functx._trees import Unravel, params_of, ravel_pytree, unravel
 
 __all__ = [
+    "Clipped",
     "Dedup",
+    "SampleJacobian",
     "SparseMatrix",
     "Sparsity",
     "Unravel",
     "bincount",
     "checkpoint",
+    "clipped_grad",
     "dedup",
     "fold",
     "hessian_sparsity",
@@ -37,6 +48,7 @@ __all__ = [
     "patch_counts",
     "patchwise",
     "per_sample_jacrev",
+    "per_sample_linearize",
     "per_sample_norms",
     "plot",
     "ravel_pytree",

@@ -131,7 +131,7 @@ class WatchingAll(Watching):
         if all(flags) or not any(flags):
             self.taken.append(all(flags))
             return self.taken[-1]
-        if levels == [self.level]:
+        if levels == {self.level}:
             raise Diverged(self, flags)
         return None
 
@@ -189,8 +189,6 @@ class WatchingHooks(PortableKernels):
         if func is Tensor.register_hook:
             self.saw_hook = True
         return super().__torch_function__(func, types, args, kwargs)
-
-
 
 
 _Rule = Callable[[Watching, tuple[Any, ...], dict[str, Any]], Any]

@@ -12,8 +12,14 @@ from torch.func import functional_call, grad, jacrev, linearize, vmap
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from functx import ntk, params_of, per_sample_jacrev, per_sample_norms, unravel
-from functx._per_sample import per_sample_linearize
+from functx import (
+    ntk,
+    params_of,
+    per_sample_jacrev,
+    per_sample_linearize,
+    per_sample_norms,
+    unravel,
+)
 from tests.nesting import assert_autograd, assert_nests
 from tests.per_sample.zoo import (
     ZOO,

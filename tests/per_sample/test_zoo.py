@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from functx import ntk, per_sample_jacrev, per_sample_norms, ravel_pytree
+from functx import ntk, per_sample_jacrev, per_sample_linearize, per_sample_norms, ravel_pytree
 from functx._core import pytree
 from functx._per_sample import gram as contraction
-from functx._per_sample import panels, per_sample_linearize
+from functx._per_sample import panels
 from tests.per_sample.zoo import (
     ZOO,
     assert_clips,
@@ -91,7 +91,8 @@ def test_derivatives_match_finite_differences_of_a_loop(animal, as_if_large, req
 
     transforms = per_sample_jacrev(f, flat=True), per_sample_norms(f), ntk(f)
     got = derivatives(summaries(*[g(restore(flat + t * direction), *batch) for g in transforms]))
-    if "custom_backward" in request.node.name:  # Its derivatives are not those of its values.
+    if request.node.callspec.id in ("custom_backward", "lookups", "transposed_lookup"):
+        # A custom backward pass and `padding_idx` do not give the derivatives of the values.
         same(got, derivatives(plain(t, create_graph=True)))
     else:
         assert_close(got, (plain(1e-7) - plain(-1e-7)) / 2e-7, rtol=1e-5, atol=1e-5)

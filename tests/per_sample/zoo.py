@@ -12,9 +12,8 @@ from torch.func import functional_call, grad, jacfwd, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from functx import params_of, ravel_pytree, unravel
+from functx import clipped_grad, params_of, ravel_pytree, unravel
 from functx._core.pytree import dotted, flatten, paths, tree_map
-from functx._per_sample import clipped_grad
 from functx._per_sample.squares import guarded
 from functx._torch.intercepting import intercepting
 from functx._torch.state import storage_id

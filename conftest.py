@@ -21,6 +21,18 @@ settings.load_profile("functx")
 torch.set_num_threads(1)
 os.environ["MPLBACKEND"] = "Agg"
 
+# These print tensors, are about the CPU, or move their tensors to `--device` themselves.
+ON_THE_CPU = (
+    "functx/",
+    "tests/core/test_draws.py",
+    "tests/core/test_memory.py",
+    "tests/devices/",
+    "tests/test_docs.py",
+    "tests/test_plot.py",
+    "tests/test_stored.py",
+    "tests/torch_api/",
+)
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="cuda, mps, or sim for a simulated device")
@@ -42,13 +54,23 @@ def pytest_runtest_setup(item):
         pytest.skip("watches the operators of the simulated device")
 
 
+def default_device(path, config):
+    """A context in which the tests of the file `path` make their tensors on `--device`."""
+    name, device = path.relative_to(config.rootpath).as_posix(), config.getoption("device")
+    return nullcontext() if device == "cpu" or name.startswith(ON_THE_CPU) else torch.device(device)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    with default_device(collector.path, collector.config):  # for the constants of a test module
+        return (yield)
+
+
 @pytest.fixture(autouse=True)
 def device(request):
-    """The device under test, on which every test outside `tests/devices/` makes its tensors."""
-    chosen = torch.empty(0, device=request.config.getoption("device")).device
-    explicit = chosen.type == "cpu" or request.path.parent.name == "devices"
-    with nullcontext() if explicit else chosen:
-        yield chosen
+    """The device under test."""
+    with default_device(request.path, request.config):
+        yield torch.empty(0, device=request.config.getoption("device")).device
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -3,6 +3,7 @@
 Its tensors are plain `torch.Tensor`s on torch's PrivateUse1 backend, so functx takes the paths that
 it would on a GPU. Each operator runs its CPU kernel on the same memory. As on CUDA, mixed devices
 are refused, draws come from the device's own generator, and backward passes run in another thread.
+It lacks autocast, sparse layouts, fused recurrent cells, generators of one's own and Inductor.
 
 Registering a backend cannot be undone, so only `pytest --device sim` imports this module.
 """
@@ -159,7 +160,11 @@ def _refuse_mixed_devices(name, args, kwargs):
 
 def _run(op, *args, **kwargs):
     name = op._schema.name.removeprefix("aten::")
-    with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
         if name != "copy_":
             _refuse_mixed_devices(name, args, kwargs)
         for observer in _observers:

@@ -15,6 +15,7 @@ from functx._per_sample import (
     per_sample_norms,
 )
 from functx._portable import transformable
+from functx._root import custom_root
 from functx._segments import bincount, segment_reduce, segment_softmax
 from functx._sparse import (
     SparseMatrix,
@@ -36,6 +37,7 @@ __all__ = [
     "bincount",
     "checkpoint",
     "clipped_grad",
+    "custom_root",
     "dedup",
     "fold",
     "hessian_sparsity",

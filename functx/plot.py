@@ -64,7 +64,7 @@ def jacobian(J: Any, /, like: Tree = None, *, ax: "Axes | None" = None) -> "Axes
     values = values.abs() if values.is_complex() else values
     values = values if values.is_floating_point() else values.double()
     if isinstance(J, SparseMatrix):
-        rows, columns, _ = J.pattern._entries()
+        rows, columns = J.pattern._rows, J.pattern._columns
         low, high = (
             _rasterized(rows, columns, values, shape, steps, r, 0) for r in ("amin", "amax")
         )

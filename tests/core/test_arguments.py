@@ -42,3 +42,13 @@ def test_the_same_errors_everywhere(transform):
 def test_aux_may_hold_anything(transform):
     _, aux = transform(lambda x, y: (x * y, {"n": 3, "name": "run"}), has_aux=True)(X, X)
     assert aux == {"n": 3, "name": "run"}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("transform", [masked_jacrev, sparse_jacobian])
+def test_torch_s_checkpoint_is_named(transform, reentrant):
+    def f(x):
+        return torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=reentrant)
+
+    with pytest.raises(ValueError, match=r"functx\.checkpoint"):
+        transform(f)(X)

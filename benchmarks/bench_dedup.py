@@ -1,9 +1,15 @@
 """dedup and unique."""
 
+import itertools
+
 import torch
+from torch import nn
+from torch.func import grad, jvp
 
 from benchmarks.harness import Work, case
 from functx import dedup, unique
+
+PLAIN, BY_HAND = "plain `f`", "`torch.unique` by hand"
 
 
 def thirty_steps(x: torch.Tensor) -> torch.Tensor:
@@ -28,10 +34,21 @@ def elementwise(total: int, distinct: int) -> Work:
         y = f(x)
         return y.detach(), torch.autograd.grad(y, x, cotangent)
 
-    return Work(lambda: step(dedup(thirty_steps)), {"plain `f`": lambda: step(thirty_steps)})
+    def by_hand():
+        values, inverse = torch.unique(x.detach(), return_inverse=True)
+        table = thirty_steps(values.requires_grad_())
+        (derivative,) = torch.autograd.grad(table.sum(), values)
+        return table.detach()[inverse], cotangent * derivative[inverse]
+
+    baselines = {PLAIN: lambda: step(thirty_steps), BY_HAND: by_hand}
+    return Work(lambda: step(dedup(thirty_steps)), baselines)
 
 
-@case("`dedup`: 1M values, 101 distinct, 30 steps of `sin`, forward and backward", target=10)
+@case(
+    "`dedup`: 1M values, 101 distinct, 30 steps of `sin`, forward and backward",
+    target=10,
+    against=PLAIN,
+)
 def dedup_few(scale: int) -> Work:
     return elementwise(scale * 10**6, 101)
 
@@ -45,12 +62,60 @@ for percent in (0.01, 0.1, 1, 10, 25, 50, 75, 89):
     case(f"The same, {percent}% distinct", scales=(1,))(share)
 
 
-@case("The same, all distinct", target=0.85)
+@case("The same, all distinct", target=0.85, against=PLAIN)
 def dedup_all_distinct(scale: int) -> Work:
     return elementwise(scale * 10**6, scale * 10**6)
 
 
-@case("`dedup`: MiniLM, 256 sentences, 20 distinct, forward and backward", target=8)
+@case(
+    "`dedup`: 100k values, 101 distinct, 30 steps of `sin`, a Hessian-vector product", scales=(1,)
+)
+def dedup_second_order(scale: int) -> Work:
+    x, vector = repeated(scale * 10**5, 101), torch.randn(scale * 10**5)
+
+    def product(f):
+        return jvp(grad(lambda x: f(x).sum()), (x,), (vector,))[1]
+
+    def by_hand():
+        values, inverse = torch.unique(x, return_inverse=True)
+        return (
+            vector * grad(lambda u: grad(lambda v: thirty_steps(v).sum())(u).sum())(values)[inverse]
+        )
+
+    baselines = {PLAIN: lambda: product(thirty_steps), BY_HAND: by_hand}
+    return Work(lambda: product(dedup(thirty_steps)), baselines)
+
+
+def wide_output(features: int, percent: int) -> Work:
+    """One layer, so that the work on each number of the output is `features` multiply-adds."""
+    layer, total = nn.Linear(features, 2048), 4096
+    distinct = total * percent // 100
+    x = torch.randn(distinct, features)[torch.randperm(total) % distinct]
+    cotangent = torch.randn(total, 2048)
+
+    def step(f):
+        y = f(x)
+        return y.detach(), torch.autograd.grad(y, list(layer.parameters()), cotangent)
+
+    def by_hand(x):
+        rows, inverse = torch.unique(x, return_inverse=True, dim=0)
+        return layer(rows).index_select(0, inverse)
+
+    baselines = {PLAIN: lambda: step(layer), BY_HAND: lambda: step(by_hand)}
+    return Work(lambda: step(dedup(layer, dim=0)), baselines, profile_baselines=False)
+
+
+for features, percent in itertools.product((16, 256), (1, 50, 89)):
+
+    def wide(scale: int, features: int = features, percent: int = percent) -> Work:
+        return wide_output(features, percent)
+
+    wide.__name__ = f"dedup_wide_{features}_{percent}"
+    title = f"`dedup`: `Linear({features}, 2048)` on 4,096 rows, {percent}% distinct, with backward"
+    case(title, scales=(1,))(wide)
+
+
+@case("`dedup`: MiniLM, 256 sentences, 20 distinct, forward and backward", target=8, against=PLAIN)
 def dedup_minilm(scale: int) -> Work:
     from transformers import AutoModel, AutoTokenizer
 
@@ -64,13 +129,21 @@ def dedup_minilm(scale: int) -> Work:
     batch = tokenizer([sentences[i] for i in picks], padding=True, return_tensors="pt")
     cotangent = torch.randn(len(picks), model.config.hidden_size)
 
-    def step(f):
-        y = f(**batch).last_hidden_state.mean(1)
+    def pooled(f, batch):
+        return f(**batch).last_hidden_state.mean(1)
+
+    def by_hand():
+        rows = torch.cat(list(batch.values()), 1)
+        rows, inverse = torch.unique(rows, return_inverse=True, dim=0)
+        return pooled(model, dict(zip(batch, rows.chunk(len(batch), 1), strict=True)))[inverse]
+
+    def step(y):
         gradients = torch.autograd.grad(y, list(model.parameters()), cotangent, allow_unused=True)
         return y.detach(), torch.cat([g.flatten() for g in gradients if g is not None])
 
-    baselines = {"the plain model": lambda: step(model)} if scale == 1 else {}
-    return Work(lambda: step(dedup(model, dim=0)), baselines)
+    baselines = {PLAIN: lambda: step(pooled(model, batch))} if scale == 1 else {}
+    baselines[BY_HAND] = lambda: step(by_hand())
+    return Work(lambda: step(pooled(dedup(model, dim=0), batch)), baselines)
 
 
 def with_inverse(x: torch.Tensor, dim: int | None = None) -> Work:
@@ -105,3 +178,38 @@ def unique_all_distinct_integers(scale: int) -> Work:
 @case("`unique` with inverse: 100k rows of 16 integers, 500 distinct", target=20)
 def unique_rows(scale: int) -> Work:
     return with_inverse(torch.randint(1000, (500, 16))[torch.randint(500, (scale * 10**5,))], dim=0)
+
+
+@case("`unique` with inverse: 64×8 floats, 50 distinct", target=1 / 4, scales=(1,))
+def unique_small(scale: int) -> Work:
+    return with_inverse(torch.randint(50, (64, 8)).float())
+
+
+@case("The same, by rows, 20 distinct", target=1 / 4, scales=(1,))
+def unique_small_rows(scale: int) -> Work:
+    return with_inverse(torch.randn(20, 8)[torch.arange(64) % 20], dim=0)
+
+
+@case("The same values, padded to `size=64`", target=1 / 4, scales=(1,))
+def unique_small_padded(scale: int) -> Work:
+    x = torch.randint(50, (64, 8)).float()
+
+    def by_hand():
+        values, inverse = torch.unique(x, return_inverse=True)
+        return nn.functional.pad(values, (0, 64 - len(values))), inverse
+
+    return Work(lambda: unique(x, return_inverse=True, size=64), {BY_HAND: by_hand}, tolerance=0)
+
+
+@case("The same values, forward and backward", target=1 / 4, scales=(1,))
+def unique_small_backward(scale: int) -> Work:
+    x = torch.randint(50, (64, 8)).float().requires_grad_()
+
+    def step(values):
+        return values.detach(), torch.autograd.grad(values.square().sum(), x)
+
+    def by_hand():
+        _, inverse, counts = torch.unique(x.detach(), return_inverse=True, return_counts=True)
+        return x.new_zeros(len(counts)).index_add(0, inverse.flatten(), x.flatten()) / counts
+
+    return Work(lambda: step(unique(x)), {BY_HAND: lambda: step(by_hand())})

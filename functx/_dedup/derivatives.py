@@ -31,7 +31,8 @@ def derivative(table: Tensor, source: Tensor, create_graph: bool) -> Tensor:
             with suppress(NeedsAll), _trying():
                 found = _by_transposing(table, source, create_graph)
         found = _by_columns(table, source, create_graph) if found is None else found
-    return found.flatten(1).to(accumulation_dtype(torch.promote_types(table.dtype, source.dtype)))
+    dtype = accumulation_dtype(torch.promote_types(table.dtype, source.dtype))
+    return found.flatten(1).to(table.device, dtype).contiguous()
 
 
 def derivatives(table: Tensor, source: Tensor, order: int, others: int) -> list[Tensor]:
@@ -43,16 +44,17 @@ def derivatives(table: Tensor, source: Tensor, order: int, others: int) -> list[
     Raises:
         NeedsAll: If these tables could give a NaN, a zero or an error where plain `f` gives none.
     """
-    tables = [table]
+    tables, half = [table], torch.float16 in _dtypes(table)
     with _trying():
         for n in range(1, order + 1):
             tables.append(derivative(tables[-1], source, create_graph=n < order or others > 0))
             _require_finite(tables[-1], n)
-            _require_no_underflow(tables[-2], tables[-1], source)
+            if half:
+                _require_no_underflow(tables[-2], tables[-1], source)
         reached = tables[-1]
         for n in range(1, others + 1):
-            zeros = torch.zeros_like(reached) + _tracked_zero(source)
-            reached = _vjp(reached, source, zeros.to(reached.dtype), create_graph=n < others)
+            zeros = torch.zeros_like(reached) + _tracked_zero(source, reached)
+            reached = _vjp(reached, source, zeros, create_graph=n < others)
             _require_finite(reached, order + n)
     if any(map(refuses_backward, nodes_below([later.grad_fn for later in tables[1:]]))):
         raise NeedsAll("a step of f can be differentiated only once")
@@ -84,9 +86,9 @@ def _by_columns(table: Tensor, source: Tensor, create_graph: bool) -> Tensor:
     """`[U, m, k]`, from `m` passes."""
     basis = torch.eye(table.shape[1], dtype=table.dtype, device=table.device)
     if create_graph:  # A backward pass with no derivative says so only if its input requires grad.
-        basis = basis + _tracked_zero(source).to(table.dtype)
+        basis = basis + _tracked_zero(source, table)
     columns = [_vjp(table, source, row.expand(table.shape), create_graph) for row in basis]
-    return torch.stack(columns, 1)
+    return torch.stack(columns).transpose(0, 1)
 
 
 def _by_transposing(table: Tensor, source: Tensor, create_graph: bool) -> Tensor | None:
@@ -95,7 +97,7 @@ def _by_transposing(table: Tensor, source: Tensor, create_graph: bool) -> Tensor
     But a backward pass may leave torch on the way, so the result must reproduce that vjp.
     """
     with torch.enable_grad():
-        cotangent = (_tracked_zero(source) + _uneven(table)).to(table.dtype)
+        cotangent = _tracked_zero(source, table) + _uneven(table).to(table.dtype)
         pulled = _vjp(table, source, cotangent, create_graph=True)
     found = _by_columns(pulled, cotangent, create_graph).mT
     return None if _misses(found, cotangent, pulled, 16 * _rounding(table)) else found
@@ -103,8 +105,6 @@ def _by_transposing(table: Tensor, source: Tensor, create_graph: bool) -> Tensor
 
 def _require_no_underflow(table: Tensor, found: Tensor, source: Tensor) -> None:
     """A cotangent of ones can vanish in float16, where the user's scaled loss would not."""
-    if torch.float16 not in _dtypes(table):
-        return
     for scale in [scale for scale in _LOSS_SCALES if 3 * scale < torch.finfo(table.dtype).max]:
         cotangent = (scale * _uneven(table)).to(table.dtype)
         with full_precision(table.device):
@@ -134,8 +134,9 @@ def _trying() -> Iterator[None]:
 
 def _misses(found: Tensor, cotangent: Tensor, pulled: Tensor, tolerance: float) -> bool:
     """Whether the derivative `[U, m, k]` contradicts a vjp, where that has not overflowed."""
-    terms = found.detach().to(accumulation_dtype(found.dtype)) * cotangent.detach()[:, :, None]
-    size, gap = terms.abs().sum(1), (terms.sum(1) - pulled.detach()).abs()
+    found, pulled = found.detach().to(cotangent.device), pulled.detach().to(cotangent.device)
+    terms = found.to(accumulation_dtype(found.dtype)) * cotangent.detach()[:, :, None]
+    size, gap = terms.abs().sum(1), (terms.sum(1) - pulled).abs()
     return anywhere(~(gap <= tolerance * (size + size.mean(0))) & pulled.isfinite())
 
 
@@ -158,9 +159,9 @@ def _rounding(table: Tensor) -> float:
     return max(product_eps(dtype, table.device, convolutions) for dtype in dtypes)
 
 
-def _tracked_zero(source: Tensor) -> Tensor:
+def _tracked_zero(source: Tensor, like: Tensor) -> Tensor:
     """Adding this is how a tensor comes to require grad, inside a transform too."""
-    return source[:0].sum()
+    return source[:0].sum().to(like)
 
 
 def _vjp(y: Tensor, x: Tensor, cotangent: Tensor, create_graph: bool = False) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from functx._core.devices import device_of
-from functx._dedup.groups import as_words, find_groups, take_census
+from functx._dedup.groups import as_words, estimate_repeats, find_groups
 from functx._dedup.rows import batch_first, take_rows
 from functx._dedup.stops import NeedsAll
 from functx._torch.running import in_transform
@@ -31,9 +31,9 @@ class _Distinct(torch.autograd.Function):
     def forward(*keys: Tensor) -> tuple[Tensor, ...]:
         device = device_of(keys)  # Some may be on the CPU, as the lengths of sequences must be.
         total, words = len(keys[0]), [as_words(key.to(device)) for key in keys]
-        census = take_census(words)
-        if total > 1 and not census.few_repeats:
-            members, inverse = find_groups(words, census)
+        estimate = estimate_repeats(words)
+        if total > 1 and not estimate.few_repeats:
+            members, inverse = find_groups(words, estimate, narrow=True)
             if len(members) < total and (total < _ALWAYS_BELOW or len(members) <= 0.9 * total):
                 return inverse, *[take_rows(key, members.to(key.device)).detach() for key in keys]
         raise NeedsAll("none repeats" if total < _ALWAYS_BELOW else "under a tenth of them repeat")

@@ -77,12 +77,12 @@ def _columns(keys: Sequence[Tensor]) -> Tensor:
     """`[N, k]`, where a complex key takes two columns, since `f` need not be holomorphic."""
     parts = [part for key in keys for part in ((key.real, key.imag) if key.is_complex() else [key])]
     with full_precision(parts[0].device):  # Autocast refuses the other half-precision type.
-        return torch.stack(parts, 1)
+        return torch.stack(parts).T
 
 
 def _from_columns(source: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     """Copies, so that `f` may work in place."""
-    parts = iter(source.unbind(1))
+    parts = iter(source.T.unbind())
     keys = [
         torch.complex(next(parts), next(parts)) if x.is_complex() else next(parts) for x in like
     ]

@@ -16,6 +16,7 @@ from functx._core.memory import on_huge_pages
 
 _SAMPLE_FROM = 2**14  # From this many rows on, a sample is cheaper than the answer.
 _HASH_FROM = 2**11  # Fewer words than this are sorted sooner than a table is set up.
+_FEW_ROWS = 2**8  # `torch.unique` ranks this many rows sooner than their ties are broken.
 _BLOCK = 2**17  # Words handled at a time, so that temporaries stay in the cache.
 _WORD_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Odd and without pattern, in their low 32 bits too. Each round of hashing takes the next.
@@ -32,7 +33,7 @@ class Groups(NamedTuple):
     inverse: Tensor  # [N], the group of each row
 
 
-class Census(NamedTuple):
+class Estimate(NamedTuple):
     """What a sample says about the rows."""
 
     distinct: int  # an estimate of U
@@ -47,7 +48,7 @@ def as_words(x: Tensor) -> Tensor:
     return x.view(_WORD_TYPES[x.element_size()]).reshape(len(x), math.prod(x.shape[1:]))
 
 
-def take_census(words: list[Tensor]) -> Census:
+def estimate_repeats(words: list[Tensor]) -> Estimate:
     """Look at about `32 * sqrt(N)` rows.
 
     Repeats are hardest to see when they come in pairs. If a tenth of the rows repeat in that way,
@@ -55,7 +56,7 @@ def take_census(words: list[Tensor]) -> Census:
     """
     total = len(words[0])
     if total < _SAMPLE_FROM:
-        return Census(total, few_repeats=False)
+        return Estimate(total, few_repeats=False)
     for count in (2**11, 32 * math.isqrt(total)):
         positions = _scattered(total, count, words[0].device)
         sample = _fingerprints([part.index_select(0, positions) for part in words])
@@ -65,21 +66,26 @@ def take_census(words: list[Tensor]) -> Census:
             break
     unseen = once * (once - 1) // (2 * (twice + 1))  # Chao's estimate
     few_repeats = len(sample) - len(counts) < 0.05 * len(sample) ** 2 / total
-    return Census(min(len(counts) + unseen, total), few_repeats)
+    return Estimate(min(len(counts) + unseen, total), few_repeats)
 
 
-def find_groups(words: list[Tensor], census: Census, arrange: Arrange | None = None) -> Groups:
+def find_groups(
+    words: list[Tensor], estimate: Estimate, arrange: Arrange | None = None, narrow: bool = False
+) -> Groups:
     """Group equal rows, in an order that depends on the data alone.
 
     `arrange` is a wish for that order. It is met when one round of hashing finds all the groups
-    of a long input, which saves the caller a pass over the inverse.
+    of a long input, which saves the caller a pass over the inverse. `narrow` allows an int32
+    inverse, which is quicker to write and to read.
     """
+    members, inverse = _group_words(_fingerprints(words), estimate.distinct, arrange, narrow)
     if _is_single_word(words):
-        return _group_words(words[0][:, 0], census.distinct, arrange)
-    members, inverse = _group_words(_fingerprints(words), census.distinct, arrange)
-    strays = _strays(words, members, inverse)
-    if len(strays):  # Different rows had one fingerprint.
-        return _merged(members, inverse, strays, sorted_groups([part[strays] for part in words]))
+        return Groups(members, inverse)
+    mismatches = _mismatches(words, members, inverse)
+    if len(mismatches):  # Different rows had one fingerprint.
+        return _merged(
+            members, inverse, mismatches, sorted_groups([part[mismatches] for part in words])
+        )
     return Groups(members, inverse)
 
 
@@ -89,13 +95,14 @@ def sorted_groups(words: list[Tensor], alone: Tensor | None = None) -> Groups:
     Rows where `alone` is true get a group each.
     """
     total, device = len(words[0]), words[0].device
-    columns = [column for part in words for column in part.unbind(1)]
-    if not columns:
-        columns = [torch.zeros(total, dtype=torch.int8, device=device)]
-    ordered, order = columns[0].sort(stable=True)
+    words = [part for part in words if part.shape[1]] or [words[0].new_zeros(total, 1)]
+    # It takes a few kernels on any device, where breaking ties takes some for each column.
+    if total and not _is_single_word(words) and (total <= _FEW_ROWS or device.type != "cpu"):
+        words = [torch.unique(torch.cat(words, 1), dim=0, return_inverse=True)[1][:, None]]
+    ordered, order = words[0][:, 0].sort(stable=True)
     starts = torch.ones(total, dtype=torch.bool, device=device)
     torch.ne(ordered[1:], ordered[:-1], out=starts[1:])
-    if len(columns) > 1:
+    if not _is_single_word(words):
         _break_ties(words, order, starts)
     if alone is not None:
         starts |= alone[order]
@@ -134,7 +141,9 @@ def _first_disagreement(part: Tensor, rows: Tensor, same_run: Tensor) -> int | N
     return None
 
 
-def _group_words(words: Tensor, distinct: int, arrange: Arrange | None, attempt: int = 0) -> Groups:
+def _group_words(
+    words: Tensor, distinct: int, arrange: Arrange | None, narrow: bool, attempt: int = 0
+) -> Groups:
     """Group `[N]` integers: by a hash table on the CPU, and what it misses in another round."""
     total = len(words)
     # A radix sort of narrow words beats a table that outgrows the cache.
@@ -143,20 +152,23 @@ def _group_words(words: Tensor, distinct: int, arrange: Arrange | None, attempt:
     )
     if sort_wins or attempt == len(_MULTIPLIERS) or total >= 2**31 or not words.is_cpu:
         return sorted_groups([words[:, None]])
-    members, inverse, missed = _hash_round(words, distinct, arrange, _MULTIPLIERS[attempt])
+    inverse = on_huge_pages(words.new_empty(total, dtype=torch.int32 if narrow else torch.int64))
+    members, missed = _hash_round(words, distinct, arrange, _MULTIPLIERS[attempt], inverse)
     if len(missed) == 0:
         return Groups(members, inverse)
     rest = words.index_select(0, missed)
-    distinct = take_census([rest[:, None]]).distinct
-    return _merged(members, inverse, missed, _group_words(rest, distinct, None, attempt + 1))
+    distinct = estimate_repeats([rest[:, None]]).distinct
+    return _merged(
+        members, inverse, missed, _group_words(rest, distinct, None, narrow, attempt + 1)
+    )
 
 
 def _hash_round(
-    words: Tensor, distinct: int, arrange: Arrange | None, multiplier: int
-) -> tuple[Tensor, Tensor, Tensor]:
+    words: Tensor, distinct: int, arrange: Arrange | None, multiplier: int, inverse: Tensor
+) -> tuple[Tensor, Tensor]:
     """Give each slot of a table to one value, and look every word up.
 
-    Returns members, an inverse, and the positions at which that inverse is wrong because the value
+    Fills `inverse`, and returns members and the positions at which it is wrong because the value
     got no slot. All occurrences of a value are right, or all are wrong.
     """
     total = len(words)
@@ -178,12 +190,11 @@ def _hash_round(
     owners = owners[: 2**bits - 1]  # The last group number marks an empty slot.
     if arrange is not None and total > _BLOCK and len(owners) < 2**11:  # More always collide.
         owners = owners[arrange(seeds[owners])]
-    # The slot is a code's top bits. The entry holds its other bits, and the group below those.
-    entries = numbers[: len(owners)].add(codes[owners], alpha=2**bits)
-    table.fill_(-1).scatter_(0, slots[owners], entries)
+    # The slot is a code's top bits. It holds the code's other bits, and the group below those.
+    slot_values = numbers[: len(owners)].add(codes[owners], alpha=2**bits)
+    table.fill_(-1).scatter_(0, slots[owners], slot_values)
 
-    inverse = on_huge_pages(words.new_empty(total, dtype=torch.int64))
-    missed = [inverse[:0]]
+    missed = [seeds[:0]]
     for start in range(0, total, _BLOCK):
         codes = _codes(words[start : start + _BLOCK], multiplier)
         # What is left is a group number exactly if all bits of the code match the owner's.
@@ -194,7 +205,7 @@ def _hash_round(
             groups.index_fill_(0, wrong, 0)
             missed.append(wrong.add_(start))
         inverse[start : start + _BLOCK] = groups
-    return seeds[owners], inverse, torch.cat(missed)
+    return seeds[owners], torch.cat(missed)
 
 
 def _codes(words: Tensor, multiplier: int) -> Tensor:
@@ -212,10 +223,10 @@ def _fingerprints(words: list[Tensor]) -> Tensor:
         return words[0][:, 0]
     total, device = len(words[0]), words[0].device
     prints = torch.zeros(total, dtype=torch.int64, device=device)
-    generator = torch.Generator().manual_seed(0)
+    done = 0
     for part in words:
-        weights = torch.randint(2**62, part.shape[1:], generator=generator, device="cpu")
-        weights = (2 * weights + 1).to(device)
+        columns = torch.arange(done + 1, (done := done + part.shape[1]) + 1, device=device)
+        weights = _scrambled(columns, bits=63).bitwise_or_(1)
         # A product only carries differences upwards, so high bits that are in use are folded down.
         glance = part[:: max(total // 64, 1)]
         fold = part.dtype == torch.int64 and bool((glance != glance.int()).any())
@@ -229,9 +240,9 @@ def _fingerprints(words: list[Tensor]) -> Tensor:
     return prints
 
 
-def _strays(words: list[Tensor], members: Tensor, inverse: Tensor) -> Tensor:
+def _mismatches(words: list[Tensor], members: Tensor, inverse: Tensor) -> Tensor:
     """The positions of rows that differ from the member of their group."""
-    strays = [inverse[:0]]
+    mismatches = [members[:0]]
     for part in words:
         values = part.index_select(0, members)
         values = values[:, 0] if part.shape[1] == 1 else values  # 1-D gathers are much faster.
@@ -239,13 +250,13 @@ def _strays(words: list[Tensor], members: Tensor, inverse: Tensor) -> Tensor:
             block = part[rows]
             difference = values.index_select(0, inverse[rows]).view(block.shape).bitwise_xor_(block)
             if any(difference.aminmax()):  # vectorised, which `any` and `equal` are not
-                strays.append((difference != 0).any(1).nonzero()[:, 0] + rows.start)
-    return torch.cat(strays).unique()
+                mismatches.append((difference != 0).any(1).nonzero()[:, 0] + rows.start)
+    return torch.cat(mismatches).unique()
 
 
 def _merged(members: Tensor, inverse: Tensor, positions: Tensor, theirs: Groups) -> Groups:
     """Move the rows at `positions` into new groups."""
-    inverse.scatter_(0, positions, theirs.inverse + len(members))
+    inverse.scatter_(0, positions, theirs.inverse.to(inverse.dtype) + len(members))
     return Groups(torch.cat([members, positions.index_select(0, theirs.members)]), inverse)
 
 
@@ -256,10 +267,16 @@ def _scattered(total: int, count: int, device: torch.device) -> Tensor:
     """
     bits = (total - 1).bit_length()
     positions = torch.arange(min((count << bits) // total, 2**bits), device=device)
-    for multiplier in _MULTIPLIERS[:3]:
-        positions.mul_(multiplier).bitwise_and_(2**bits - 1)
-        positions ^= positions >> (bits // 2)
+    positions = _scrambled(positions, bits)
     return positions[positions < total]
+
+
+def _scrambled(numbers: Tensor, bits: int) -> Tensor:
+    """A fixed permutation of the numbers of that many bits, in place. It needs no generator."""
+    for multiplier in _MULTIPLIERS[:3]:
+        numbers.mul_(multiplier).bitwise_and_(2**bits - 1)
+        numbers ^= numbers >> (bits // 2)
+    return numbers
 
 
 def _row_blocks(part: Tensor) -> list[slice]:

@@ -33,6 +33,8 @@ def lift(
             "dedup cannot give this higher derivative through torch.autograd.grad; take all of the "
             "derivatives with torch.func (grad, jacrev, jacfwd, hessian), or call f without dedup"
         )
+    device = tables[0].device
+    inverse, x = inverse.to(device), x if x is None else x.to(device)
     if x is None and not may_be_differentiated(tables[0]):
         return take_rows(tables[0], inverse)
     return _Lift.apply(x, inverse, more, *tables)

@@ -11,8 +11,21 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import is_inexact
-from functx._dedup.groups import Census, Groups, as_words, find_groups, sorted_groups, take_census
+from functx._dedup.groups import (
+    Estimate,
+    Groups,
+    as_words,
+    estimate_repeats,
+    find_groups,
+    sorted_groups,
+)
 from functx._dedup.rows import take_rows
+
+_HASH_FROM = 2**11
+_TORCH_SORTS = {
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
 
 
 def ordered_groups(
@@ -27,10 +40,13 @@ def ordered_groups(
             values, as between `0.0` and `-0.0`.
         examples: `[N]` integers that are sorted by before the rows.
     """
+    if examples is None and rows.ndim == 1 and is_small_for_torch(rows, equal_nan):
+        values, inverse = torch.unique(rows, return_inverse=True)
+        return Groups(_first_occurrences(inverse, len(values)), inverse)
     prefix = [] if examples is None else [examples[:, None]]
     words = [*prefix, as_words(rows)]
-    census = take_census(words)
-    if not hashing_pays(len(rows), census):
+    estimate = estimate_if_hashing_pays(words)
+    if estimate is None:
         return _sorted_by_value(prefix, rows, equal_nan)
 
     def sorted_at(positions: Tensor) -> Groups:
@@ -38,7 +54,7 @@ def ordered_groups(
             [x[positions] for x in prefix], take_rows(rows, positions), equal_nan
         )
 
-    members, inverse = find_groups(words, census, lambda some: sorted_at(some).inverse.argsort())
+    members, inverse = find_groups(words, estimate, lambda some: sorted_at(some).inverse.argsort())
     lone = None if equal_nan else _has_nan(take_rows(rows, members))
     if lone is not None:  # Give each occurrence of those rows a group of its own.
         positions = lone.index_select(0, inverse).nonzero()[:, 0]
@@ -48,17 +64,33 @@ def ordered_groups(
         inverse[positions] = torch.arange(len(members) - len(positions), len(members)).to(inverse)
     chosen, ranks = sorted_at(members)
     if not torch.equal(ranks, torch.arange(len(ranks), device=ranks.device)):
-        for block in inverse.split(2**16 if inverse.is_cpu else len(inverse)):
+        for block in inverse.split(2**16):
             block.copy_(ranks.index_select(0, block))
     if first or len(chosen) < len(members):
-        everywhere = torch.arange(len(rows), device=rows.device)
-        return Groups(members[chosen].scatter_reduce_(0, inverse, everywhere, "amin"), inverse)
+        return Groups(_first_occurrences(inverse, len(chosen)), inverse)
     return Groups(members[chosen], inverse)
 
 
-def hashing_pays(total: int, census: Census) -> bool:
-    """Whether hashing leaves so few of `total` rows to sort that it is worth doing first."""
-    return total >= 2**11 and census.distinct <= max(total // 8, 2**14)
+def is_small_for_torch(x: Tensor, equal_nan: bool) -> bool:
+    """Whether `torch.unique` groups the values of `x` as wanted, and sooner than anything else.
+
+    On the CPU it sorts stably, so it keeps the first of `0.0` and `-0.0`, and puts NaNs last.
+    """
+    small = x.is_cpu and x.numel() < _HASH_FROM and x.dtype in _TORCH_SORTS
+    return small and not (equal_nan and x.is_floating_point())
+
+
+def estimate_if_hashing_pays(words: list[Tensor]) -> Estimate | None:
+    """None unless hashing leaves so few rows to sort that it is worth doing first."""
+    if len(words[0]) < _HASH_FROM or not words[0].is_cpu:
+        return None
+    estimate = estimate_repeats(words)
+    return estimate if estimate.distinct <= max(len(words[0]) // 8, 2**14) else None
+
+
+def _first_occurrences(inverse: Tensor, groups: int) -> Tensor:
+    positions = torch.arange(len(inverse), device=inverse.device)
+    return inverse.new_full((groups,), len(inverse)).scatter_reduce_(0, inverse, positions, "amin")
 
 
 def _sorted_by_value(prefix: list[Tensor], rows: Tensor, equal_nan: bool) -> Groups:
@@ -99,14 +131,16 @@ def padded_groups(rows: Tensor, size: int, equal_nan: bool) -> tuple[Tensor, Ten
 
 def _padded_groups(rows: Tensor, size: int, equal_nan: bool) -> tuple[Tensor, Tensor, Tensor]:
     batch, total = rows.shape[:2]
+    if batch == 1:
+        members, inverse = ordered_groups(rows[0].squeeze(1), equal_nan, first=True)
+        check_size(len(members), size)
+        index = torch.nn.functional.pad(members, (0, size - len(members)), value=-1)
+        return index[None], inverse[None], torch.bincount(inverse, minlength=size)[None]
     examples = torch.arange(batch, device=rows.device).repeat_interleave(total)
-    members, inverse = ordered_groups(
-        rows.flatten(0, 1), equal_nan, first=True, examples=examples if batch > 1 else None
-    )
+    members, inverse = ordered_groups(rows.flatten(0, 1), equal_nan, first=True, examples=examples)
     owners = examples[members]
     found = torch.bincount(owners, minlength=batch)
-    if batch and (most := int(found.max())) > size:
-        raise ValueError(f"input has {most} distinct values, more than size={size}; raise size")
+    check_size(int(found.max()) if batch else 0, size)
     starts = found.cumsum(0) - found
     slots = owners * size + torch.arange(len(members), device=rows.device) - starts[owners]
     index = members.new_full((batch * size,), -1).scatter_(0, slots, members - owners * total)
@@ -114,6 +148,12 @@ def _padded_groups(rows: Tensor, size: int, equal_nan: bool) -> tuple[Tensor, Te
     counts = members.new_zeros(batch * size).scatter_(0, slots, counts)
     inverse = inverse.view(batch, total) - starts[:, None]
     return index.view(batch, size), inverse, counts.view(batch, size)
+
+
+def check_size(found: int, size: int) -> None:
+    """Refuse more distinct values than there is room for."""
+    if found > size:
+        raise ValueError(f"input has {found} distinct values, more than size={size}; raise size")
 
 
 def _padded_shapes(rows: Tensor, size: int, equal_nan: bool) -> tuple[Tensor, ...]:
@@ -129,7 +169,8 @@ def _padded_batch(_: Any, in_dims: tuple[int, ...], rows: Tensor, *rest: Any) ->
 
 _LIBRARY = torch.library.Library("functx", "FRAGMENT")
 _LIBRARY.define(
-    "padded_groups(Tensor rows, SymInt size, bool equal_nan) -> (Tensor, Tensor, Tensor)"
+    "padded_groups(Tensor rows, SymInt size, bool equal_nan) -> (Tensor, Tensor, Tensor)",
+    tags=[torch.Tag.cudagraph_unsafe],  # It reads values on the host.
 )
 _LIBRARY.impl("padded_groups", _padded_groups, "CompositeExplicitAutograd")
 _LIBRARY.impl("padded_groups", _padded_shapes, "Meta")

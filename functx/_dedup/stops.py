@@ -9,16 +9,11 @@ from torch.overrides import TorchFunctionMode
 
 from functx._core import pytree
 from functx._core.checks import is_inexact
-from functx._torch.wrappers import is_recorded, layers
+from functx._torch.wrappers import batch_levels, is_recorded, layers
 
 
 class NeedsAll(BaseException):
     """Says why `f` has to run on all slices. It is no `Exception`, so `f` does not catch it."""
-
-
-def batching_levels(x: Tensor) -> set[int]:
-    """The levels of the `vmap`s that batch `x`."""
-    return {transform.level for transform, _ in layers(x) if transform.kind == "Vmap"}
 
 
 class Stops(TorchFunctionMode):
@@ -42,8 +37,8 @@ class Stops(TorchFunctionMode):
         if self._outgrown and any(map(self._is_per_example, _tensors(args, kwargs))):
             raise NeedsAll("each example of a vmap would work on the values of all the others too")
         if self._merged and (target := _written(func, args, kwargs or {})) is not None:
-            missing = self._merged - batching_levels(target)
-            if any(missing & batching_levels(x) for x in _tensors(args, kwargs)):
+            missing = self._merged - batch_levels(target)
+            if any(missing & batch_levels(x) for x in _tensors(args, kwargs)):
                 raise NeedsAll("f writes a batched tensor into one that the examples would share")
         result = func(*args, **(kwargs or {}))
         if self._forward and not torch.is_grad_enabled():

@@ -20,11 +20,11 @@ from functx._dedup.distinct import distinct_slices
 from functx._dedup.elementwise import under_autograd, under_transforms
 from functx._dedup.independence import check_against_plain, refusing_dependence
 from functx._dedup.lift import lift
-from functx._dedup.stops import NeedsAll, Stops, batching_levels
+from functx._dedup.stops import NeedsAll, Stops
 from functx._portable import transformable
 from functx._torch.questions import can_read_values
 from functx._torch.running import in_forward_ad, is_exporting, running_transforms
-from functx._torch.wrappers import derivatives_of
+from functx._torch.wrappers import batch_levels, derivatives_of
 
 
 def dedup(
@@ -38,7 +38,8 @@ def dedup(
 ) -> Callable[..., Any]:
     """Make `f` run once for each distinct value or row, with every derivative unchanged.
 
-    Plain spelling: `f` itself. Values count as equal when their bits are.
+    Plain spelling: `f` itself. Values count as equal when their bits are. Where `f` has to run on
+    everything, the logger `"functx"` says why.
 
     Examples:
         >>> x = torch.tensor([2.0, 5.0, 2.0, 3.0, 2.0], requires_grad=True)
@@ -176,7 +177,6 @@ def _deduplicated(
     by_autograd = any(of_key.autograd for of_key in derivatives)
     levels = set().union(*[of_key.levels for of_key in derivatives])
     kinds = {transform.level: transform.kind for transform in running_transforms()}
-    in_derivative = any(kind != "Vmap" for kind in kinds.values())
     if "Functionalize" in kinds.values():
         raise NeedsAll("the call is functionalized")
     if tracked and not elementwise:
@@ -184,11 +184,11 @@ def _deduplicated(
             "they are differentiated, and each needs a backward pass of its own; if they come from "
             "a layer such as an embedding, move that layer inside dedup"
         )
-    if by_autograd and (in_derivative or in_forward_ad()):
+    if by_autograd and (set(kinds.values()) - {"Vmap"} or in_forward_ad()):
         raise NeedsAll("they require grad inside a transform, so the order needed is not known")
 
     inverse, distinct = distinct_slices(keys)
-    merged, outgrown = batching_levels(inverse), len(distinct[0]) > len(inverse)
+    merged, outgrown = batch_levels(inverse), len(distinct[0]) > len(inverse)
     forward = any(kinds.get(level) != "Grad" for level in levels)
 
     def evaluate(values: list[Tensor], own: int | None) -> list[Tensor]:
@@ -202,9 +202,9 @@ def _deduplicated(
             raise
 
     if not tracked:
-        return [lift([y], inverse.to(y.device)) for y in evaluate([], None)]
+        return [lift([y], inverse) for y in evaluate([], None)]
     chosen = [keys[at] for at in tracked], [distinct[at] for at in tracked]
-    if in_derivative:
+    if kinds and not by_autograd:
         return under_transforms(evaluate, *chosen, inverse, order=len(levels))
     return under_autograd(evaluate, *chosen, inverse, backward=by_autograd)
 

@@ -6,13 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.checks import TensorLike, as_int, as_tensor, describe, is_inexact, resolve_dim
+from functx._core.checks import TensorLike, as_int, as_tensor, is_inexact, resolve_dim
 from functx._core.eager import uncompiled
+from functx._core.filling import as_fill_value
 from functx._core.guards import checked
-from functx._dedup.groups import as_words, take_census
-from functx._dedup.ordering import hashing_pays, ordered_groups, padded_groups
+from functx._core.memory import check_fits
+from functx._dedup.groups import as_words
+from functx._dedup.ordering import (
+    check_size,
+    estimate_if_hashing_pays,
+    is_small_for_torch,
+    ordered_groups,
+    padded_groups,
+)
 from functx._dedup.rows import per_row, sum_rows, take_rows
-from functx._torch.questions import may_be_differentiated
+from functx._torch.questions import may_be_differentiated, only_autograd
 from functx._torch.running import is_traced, outside_transforms
 from functx._torch.wrappers import is_batched, whole_batch
 
@@ -66,16 +74,18 @@ def unique(
 
     Raises:
         ValueError: If there are more distinct values than `size`, if `size` is missing under
-            `vmap`, or on differentiating the values with `return_inverse` but not `split_grad`.
+            `vmap`, if the input's type cannot hold `fill_value`, or on differentiating the values
+            with `return_inverse` but not `split_grad`.
     """
     x = as_tensor(input, "input")
     guarded = return_inverse and not split_grad
     wanted = (return_index, return_inverse, return_counts)
     arguments = (x, dim, size, fill_value, equal_nan, guarded, wanted)
     # The compiler can hold neither a size that depends on data nor a backward pass that raises.
-    if size is None or (guarded and may_be_differentiated(x)):
-        return uncompiled(_unique)(*arguments)
-    return _unique(*arguments)
+    fixed = size is not None and torch.compiler.is_compiling()
+    if fixed and not (guarded and may_be_differentiated(x)):
+        return _unique(*arguments)
+    return uncompiled(_unique)(*arguments)
 
 
 def _unique(
@@ -88,23 +98,26 @@ def _unique(
     wanted: tuple[bool, bool, bool],
 ) -> Any:
     return_index, return_inverse, return_counts = wanted
-    if dim is None:
-        rows = x.reshape(x.numel())
-    else:
-        dim = resolve_dim(dim, x.ndim)
-        rows = x.movedim(dim, 0)
+    dim = None if dim is None else resolve_dim(dim, x.ndim)
+    width = 1 if dim is None else math.prod(x.shape[:dim] + x.shape[dim + 1 :])
+    if size is not None:
+        size, filler = as_int(size, "size", minimum=0), _filler(fill_value, x)
+        needed = size * (width * x.itemsize + 16)  # with the index and the counts
+        check_fits(needed, x.device, "the padded result", "pass a smaller size", per_example=[x])
+    if dim is None and not return_index and _torch_suffices(x, equal_nan):
+        result = torch.unique(x, True, return_inverse, return_counts)
+        return result if size is None else _padded(result, size, filler, return_counts)
+
+    rows = x.reshape(x.numel()) if dim is None else x.movedim(dim, 0)
     tracked = may_be_differentiated(x)
 
     if size is None:
         plain = _values_of(rows)
         with outside_transforms():
-            if dim is None and not return_index and _are_mostly_distinct_integers(plain):
-                return torch.unique(plain.view(x.shape), True, return_inverse, return_counts)
             index, inverse = ordered_groups(plain, equal_nan, first=return_index)
         counts = torch.bincount(inverse) if return_counts or tracked else inverse
     else:
-        size = as_int(size, "size", minimum=0)
-        table = rows.detach().reshape(1, len(rows), math.prod(rows.shape[1:]))
+        table = rows.detach().reshape(1, len(rows), width)
         index, inverse, counts = [result[0] for result in padded_groups(table, size, equal_nan)]
     if len(rows):
         values = take_rows(rows.detach(), index if size is None else index.clamp(min=0))
@@ -114,7 +127,7 @@ def _unique(
         values = _as_mean_of_occurrences(values, rows, inverse, counts)
         values = _NoDerivative.apply(values) if guarded else values
     if size is not None:
-        values = torch.where(per_row(index >= 0, values), values, _filler(fill_value, x))
+        values = torch.where(per_row(index >= 0, values), values, filler)
 
     extras = [index] * return_index
     extras += [inverse.view(x.shape) if dim is None else inverse] * return_inverse
@@ -158,11 +171,25 @@ class _NoDerivative(torch.autograd.Function):
         raise ValueError(_SPLIT_GRADIENT)
 
 
-def _are_mostly_distinct_integers(values: Tensor) -> bool:
-    """Whether `torch.unique` is all there is to do: it sorts integers by radix already."""
-    if is_inexact(values.dtype) or not values.dtype.is_signed:
+def _torch_suffices(x: Tensor, equal_nan: bool) -> bool:
+    """Whether `torch.unique` is all there is to do. It sorts many distinct integers by radix."""
+    if not only_autograd(x) or x.requires_grad or x.is_meta:
         return False
-    return not hashing_pays(len(values), take_census([as_words(values)]))
+    if is_small_for_torch(x, equal_nan):
+        return True
+    integers = x.dtype.is_signed and not is_inexact(x.dtype)
+    return integers and estimate_if_hashing_pays([as_words(x.reshape(x.numel()))]) is None
+
+
+def _padded(result: Any, size: int, filler: Tensor, has_counts: bool) -> Any:
+    """What `torch.unique` returned, with `size` values and counts."""
+    values, *extras = result if isinstance(result, tuple) else [result]
+    check_size(len(values), size)
+    missing = size - len(values)
+    if has_counts:
+        extras[-1] = torch.nn.functional.pad(extras[-1], (0, missing))
+    values = torch.cat([values, filler.expand(missing)])
+    return (values, *extras) if extras else values
 
 
 def _values_of(rows: Tensor) -> Tensor:
@@ -183,22 +210,12 @@ def _filler(fill_value: Any, like: Tensor) -> Tensor:
     if isinstance(fill_value, Tensor) and fill_value.ndim == 0:
         filler = fill_value.to(like)
         if is_inexact(like.dtype):
-            return filler
-        message = f"fill_value={{value}} is not a {like.dtype}; pick one that is"
-        return checked(filler, filler != fill_value, fill_value, message)
+            changed = filler.isinf() & fill_value.isfinite()
+        else:
+            changed = filler != fill_value
+        message = f"a {like.dtype} result cannot hold fill_value={{value}}; use another value"
+        return checked(filler, changed, fill_value, message)
     fill_value = fill_value.item() if getattr(fill_value, "ndim", None) == 0 else fill_value
-    if not isinstance(fill_value, int | float | complex):
-        raise TypeError(f"fill_value must be a number, got {describe(fill_value)}")
-    if is_inexact(like.dtype):
-        fits = like.is_complex() or not isinstance(fill_value, complex)
-    else:
-        low, high = (0, 1) if like.dtype == torch.bool else _limits(like.dtype)
-        fits = not isinstance(fill_value, complex) and low <= fill_value <= high
-        fits = fits and fill_value.real % 1 == 0
-    if not fits:
-        raise ValueError(f"fill_value={fill_value} is not a {like.dtype}; pick one that is")
-    return torch.full((), fill_value, dtype=like.dtype, device=like.device)
-
-
-def _limits(dtype: torch.dtype) -> tuple[int, int]:
-    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    return torch.full(
+        (), as_fill_value(fill_value, like.dtype), dtype=like.dtype, device=like.device
+    )

@@ -180,13 +180,32 @@ def test_wide_outputs_take_few_backward_passes():
 
 
 @pytest.mark.parametrize("tracked", [False, True])
-@pytest.mark.parametrize(("dtype", "count"), [(torch.bfloat16, 600), (torch.float32, 10**6)])
-def test_parameter_gradients_keep_their_accuracy_over_many_repeats(dtype, count, tracked):
-    w = torch.ones((), dtype=dtype, requires_grad=True)
+@pytest.mark.parametrize(
+    ("dtype", "count", "width"),
+    [(torch.bfloat16, 600, 1), (torch.float32, 10**6, 1), (torch.float32, 10**5, 9)],
+)
+def test_parameter_gradients_keep_their_accuracy_over_many_repeats(dtype, count, width, tracked):
+    w = torch.ones(width, dtype=dtype, requires_grad=True)
     x = torch.ones(count, dtype=dtype, requires_grad=tracked)
-    cotangent = torch.full_like(x, 0.1)
-    dedup(lambda v: v * w)(x).backward(cotangent)
-    assert w.grad == cotangent.double().sum().to(dtype)
+    cotangent = torch.full((count, width), 0.1, dtype=dtype)
+    dedup(lambda v: v[:, None] * w)(x).backward(cotangent)
+    assert torch.equal(w.grad, cotangent.double().sum(0).to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("width", "distinct", "total"), [(1, 50, 140_000), (12, 5, 20_000), (12, 9000, 20_000)]
+)
+def test_large_input(width, distinct, total):
+    x = torch.randn(distinct, dtype=X.dtype)[torch.randint(distinct, (total,))]
+    w = torch.randn(width, dtype=X.dtype)
+
+    def loss(d):
+        return lambda x, w: d(lambda v: (v[:, None] * w).relu())(x).square().sum(1) @ x
+
+    with only_fast_paths():
+        wanted = by_autograd(loss(lambda f: f))(x, w)
+        assert_close(by_autograd(loss(dedup))(x, w), wanted)
+        assert_close(grad(loss(dedup), (0, 1))(x, w), wanted)
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0), (1,), (2, 1, 2)])

@@ -11,8 +11,9 @@ from torch.func import grad, jacfwd, vmap
 from torch.testing import assert_close
 
 from functx import unique
-from functx._dedup import groups, ordering
+from functx._dedup import groups
 from tests import nesting
+from tests.dedup.operands import largest_operands
 
 NAN, INF = math.nan, math.inf
 X = torch.tensor([2.0, 5.0, 2.0, 3.0, 2.0], dtype=torch.float64)
@@ -90,36 +91,49 @@ def test_hard_inputs(make):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_words_that_all_collide(monkeypatch, dtype):
-    monkeypatch.setattr(groups, "_MULTIPLIERS", (1, 1, 1))  # Small words then share slot 0.
-    assert_matches_torch(torch.randint(50, (20_000,), dtype=dtype))
+def test_words_that_all_collide(dtype):
+    modulus = 2 ** torch.iinfo(dtype).bits
+    multiplier = groups._MULTIPLIERS[0] % (modulus // 2)
+    codes = np.arange(50, dtype=object)  # They differ in their low bits, so they share a slot.
+    words = (codes * pow(multiplier, -1, modulus) + modulus // 2) % modulus - modulus // 2
+    words = torch.tensor(list(words), dtype=dtype)
+    assert groups._codes(words, groups._MULTIPLIERS[0]).tolist() == list(codes)
+    assert_matches_torch(words[torch.randint(50, (20_000,))])
 
 
 def test_table_that_is_far_too_small():
     words = torch.randint(-(2**31), 2**31, (10**5,), dtype=torch.int32).repeat(2)
-    members, inverse = groups.find_groups([words[:, None]], groups.Census(1, few_repeats=False))
+    members, inverse = groups.find_groups([words[:, None]], groups.Estimate(1, few_repeats=False))
     assert torch.equal(words[members][inverse], words)
     assert len(members) == len(words.unique())
 
 
-@pytest.mark.parametrize("kept", [1, 7])
-def test_rows_whose_fingerprints_collide(monkeypatch, kept):
-    monkeypatch.setattr(groups, "_fingerprints", lambda words: words[0][:, 0] % kept)
-    assert_matches_torch(torch.randint(9, (20_000, 3)), dim=0)
+def test_rows_whose_fingerprints_collide():
+    """A fingerprint weighs the columns, and a row with high bits that is rare goes unfolded."""
+    first, second = groups._fingerprints([torch.eye(2, dtype=torch.int64)])
+    rows = torch.randint(9, (20_000, 2))
+    rows[1:8] = torch.stack([second, -first]) * torch.arange(1, 8)[:, None]
+    assert not groups._fingerprints([rows])[1:8].any()
+    assert_matches_torch(rows, dim=0)
 
 
 @pytest.mark.parametrize("shape", [(), (3,)])
-def test_repeated_input_is_hashed_and_distinct_input_is_not(monkeypatch, shape):
-    sizes, sort = [], groups.sorted_groups
-    for module in (groups, ordering):
-        monkeypatch.setattr(
-            module, "sorted_groups", lambda w, *a: sizes.append(len(w[0])) or sort(w, *a)
-        )
+def test_repeated_input_is_hashed_and_distinct_input_is_not(shape):
     signs = torch.randint(2, (10**5, *shape)).double() * 2 - 1
-    unique(signs, dim=0)
-    assert 0 < max(sizes) <= 8
-    monkeypatch.setattr(groups, "_hash_round", None)
-    assert len(unique(torch.randn_like(signs), dim=0)) == 10**5
+    with largest_operands() as sizes:
+        unique(signs, dim=0)
+    assert sizes["aten::sort"] <= 8
+    with largest_operands() as sizes:
+        assert len(unique(torch.randn_like(signs), dim=0)) == 10**5
+    assert sizes["aten::sort"] == 10**5 and "aten::gather" not in sizes  # a hash table's look-up
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_small_call_is_one_operator(dtype):
+    x = torch.randint(50, (64, 8)).to(dtype)
+    with largest_operands() as sizes:
+        unique(x, return_inverse=True, return_counts=True)
+    assert list(sizes) == ["aten::_unique2"]
 
 
 @pytest.mark.parametrize("repeats", [1, 1000])
@@ -215,7 +229,10 @@ def test_nests_with_size(dim):
 
 def test_nests_without_size():
     f, g = (lambda x, _: unique(x, return_counts=True)), (lambda x, _: plain(x, None))
-    nesting.assert_lawful(f, g, X, torch.arange(2), batched=[1], finite_diff=False)
+    for check in (nesting.assert_nests, nesting.assert_each_argument, nesting.assert_compiles):
+        check(f, g, X, torch.arange(2), batched=[1])
+    for check in (nesting.assert_autograd, nesting.assert_dtypes):
+        check(f, g, X, torch.arange(2))
     nesting.assert_finite_differences(unique, X.cumsum(0).flip(0))
 
 
@@ -259,9 +276,10 @@ def test_values_and_inverse_together_point_to_dedup():
     [
         ({"size": 2}, ValueError, "3 distinct values, more than size=2"),
         ({"size": -1}, ValueError, "size must be at least 0"),
+        ({"size": 10**15}, ValueError, "would take.*pass a smaller size"),
         ({"size": 3, "dim": 1}, IndexError, "dim=1 is out of range"),
-        ({"size": 3, "fill_value": 0.5}, ValueError, "fill_value=0.5 is not a torch.int64"),
-        ({"size": 3, "fill_value": torch.tensor(0.5)}, ValueError, "fill_value=0.5 is not a"),
+        ({"size": 3, "fill_value": 0.5}, ValueError, "int64 result cannot hold fill_value=0.5"),
+        ({"size": 3, "fill_value": torch.tensor(0.5)}, ValueError, "cannot hold fill_value=0.5"),
         ({"size": 3, "fill_value": NAN}, ValueError, "fill_value=nan"),
         ({"size": 3, "fill_value": "a"}, TypeError, "fill_value must be a number"),
     ],
@@ -271,6 +289,13 @@ def test_bad_input(options, error, message, batched):
         vmap(lambda x: unique(x, **options))(X.long()[None]) if batched else unique(
             X.long(), **options
         )
+
+
+@pytest.mark.parametrize("wrap", [float, np.float32, torch.tensor])
+def test_a_fill_value_may_not_overflow(wrap):
+    with pytest.raises(ValueError, match=r"float16 result cannot hold fill_value=-1"):
+        unique(X.half(), size=4, fill_value=wrap(-1e9))
+    assert unique(X.half(), size=4, fill_value=wrap(-INF)).tolist() == [2, 3, 5, -INF]
 
 
 def test_vmap_needs_size():

@@ -158,7 +158,8 @@ def dedup(device, n):
 
 @job
 def Dedup(device, n):
-    model, x = fx.Dedup(mlp(device), dim=0), repeated_rows(device, n)
+    # Both sizes have the hundreds of repeats from which gradients are summed in a wider type.
+    model, x = fx.Dedup(mlp(device), dim=0), repeated_rows(device, 3 * n)
     return lambda: torch.autograd.grad(model(x).mean(), list(model.parameters()))
 
 

@@ -27,7 +27,7 @@ from functx._root.derivatives import with_derivatives
 from functx._root.plainly import BATCHED_CLOSURE, Closure, for_each_example
 from functx._sparse import Sparsity, sparse_jacobian
 from functx._torch.running import in_forward_ad, in_transform
-from functx._torch.wrappers import derivatives_of, layers
+from functx._torch.wrappers import batch_levels, derivatives_of
 from functx._trees import ravel_pytree
 
 
@@ -162,7 +162,7 @@ class _Call:
         """Run the residual at `x0`, to learn what it closes over before the solver meets that."""
         with torch.no_grad(), self.closure.noting():
             r = self.residual(pytree.unflatten(self._skeleton, self._starts), self.constants)
-        if _batched_by([r]) - _batched_by([*self._starts, *self.tensors]):
+        if batch_levels(r).difference(*map(batch_levels, [*self._starts, *self.tensors])):
             raise ValueError(BATCHED_CLOSURE)
 
     def solved(self, solver: Callable[..., Tree]) -> Tree:
@@ -205,8 +205,3 @@ def _ravelled(root: Tree) -> tuple[Tensor, Callable[[Tensor], Tree]]:
     x, restore = ravel_pytree(root)
     dtype = x.dtype
     return x.to(accumulation_dtype(dtype)), lambda wide: restore(wide.to(dtype))
-
-
-def _batched_by(tensors: list[Tensor]) -> set[int]:
-    """The levels of the `vmap`s that batch any of `tensors`."""
-    return {by.level for x in tensors for by, _ in layers(x) if by.kind == "Vmap"}

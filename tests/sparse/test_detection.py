@@ -45,13 +45,17 @@ def test_other_arguments_are_fixed():
     assert found.nonzero().tolist() == [[0, 3], [2, 0]]
 
 
-def test_weights_in_training_are_not_fixed():
-    layer = nn.Linear(4, 4).double()
+@pytest.mark.parametrize(
+    "prepare", [lambda layer: layer, torch.jit.script], ids=["eager", "script"]
+)
+def test_weights_in_training_are_not_fixed(prepare):
+    layer = prepare(nn.Linear(4, 4).double())
     nn.init.zeros_(layer.weight)
     assert pattern_of(layer).all()
     with torch.no_grad():
         assert pattern_of(layer).all()
-    assert not pattern_of(layer.requires_grad_(False)).any()
+    layer.weight.requires_grad_(False)
+    assert not pattern_of(layer).any()
 
 
 @pytest.mark.parametrize("outer", [jacrev, jacfwd])
@@ -151,14 +155,20 @@ def test_a_product_that_only_cancels_is_a_superset():
     assert not found[:2, 2:].any()
 
 
-def test_an_operator_with_no_rule_is_dense_and_named():
+def test_an_operator_with_no_rule_is_dense_and_named(monkeypatch):
     def f(x):
-        return torch.cat([torch.cdist(x[:2, None], x[2:3, None])[:, 0], x[3:]])
+        return torch.cat([F.avg_pool2d(x[:3].view(1, 1, 3), (1, 2), 1).flatten(), x[3:]])
 
-    with pytest.warns(UserWarning, match="aten::_cdist_backward .* no sparsity rule") as caught:
+    monkeypatch.delitem(RULES, "aten::avg_pool2d_backward")
+    with pytest.warns(UserWarning, match="aten::avg_pool2d_backward .* no sparsity rule") as caught:
         found = pattern_of(f)
     assert found.int().tolist() == [[1, 1, 1, 0], [1, 1, 1, 0], [0, 0, 0, 1]]
     assert caught[0].filename == __file__
+
+
+def test_torch_s_reentrant_checkpoint_is_explained():
+    with pytest.raises(ValueError, match=r"functx\.checkpoint"):
+        pattern_of(lambda x: checkpoint(torch.sin, x, use_reentrant=True))
 
 
 def test_a_rule_can_be_added(monkeypatch):

@@ -214,6 +214,12 @@ CASES = {
         (2, 6),
         lambda x: sparse_solve(x[:, :4].sin() + 3 * weights(4), x[:, 4:, None]),
     ),
+    "cholesky_solve": (
+        (2, 2, 3),
+        lambda x: torch.cholesky_solve(x, weights(2, 2, 2).exp()) * x[:, :1, :1],
+    ),
+    "matrix_exp": ((2, 2, 2), torch.linalg.matrix_exp),
+    "old triangular solve": ((2, 2, 3), lambda x: x.triangular_solve(weights(2, 2, 2))[0].sum(1)),
     "conv1d": (LINE, lambda x: F.conv1d(x, weights(4, 1, 2), None, 2, 1, 2, groups=2)),
     "conv2d": (IMAGE, lambda x: F.conv2d(x, weights(2, 2, 3, 2, holes=True), padding=(1, 0))),
     "conv3d": (VOLUME, lambda x: F.conv3d(x, weights(2, 1, 2, 2, 2), stride=(1, 2, 1))),
@@ -241,6 +247,15 @@ CASES = {
         for mode in f"nearest nearest-exact {modes}".split()
     },
     **{
+        f"grid_sample {mode} {len(shape) - 2}-d": (
+            shape,
+            lambda x, mode=mode: F.grid_sample(
+                x, weights(1, *[2] * (x.ndim - 2), x.ndim - 2), mode, align_corners=False
+            ),
+        )
+        for shape, mode in ((IMAGE, "bicubic"), (VOLUME, "bilinear"))
+    },
+    **{
         f"antialiased {mode}": (
             (1, 1, 2, 9),
             lambda x, mode=mode: F.interpolate(x, (2, 4), mode=mode, antialias=True),
@@ -262,7 +277,10 @@ BRANCHING = {
     *("max_pool1d", "max_pool2d", "max_pool3d"),
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")  # in torch's own ops
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:There is a performance drop"),  # in torch's own ops
+    pytest.mark.filterwarnings("ignore:torch.triangular_solve is deprecated"),
+]
 
 
 def assert_tight(shape, f, at=torch.zeros):
@@ -316,7 +334,57 @@ def test_interpolation_of_a_long_dim(corners, scale, mode, antialias):
     assert found.equal(wanted) or len(f(x)) == len(x)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((14,), {"size": 46}),
+        ((28,), {"size": 92}),
+        ((6,), {"scale_factor": 2.05}),
+        ((9,), {"scale_factor": 1.05}),
+        ((2, 14), {"size": (3, 46)}),
+        ((42, 2), {"size": (138, 1)}),
+        ((2, 6, 1), {"scale_factor": 2.05}),
+    ],
+)
+def test_nearest_holds_where_torch_s_two_kernels_round_apart(mode, dtype, shape, options):
+    def f(x):
+        return F.interpolate(x.view(1, 1, *shape), mode=mode, **options).flatten()
+
+    x = torch.randn(shape, dtype=dtype).flatten()
+    forward = torch.stack([f(unit) for unit in torch.eye(len(x), dtype=dtype)], 1)
+    backward = dense_jacobian(f, x)
+    found, wanted = jacobian_sparsity(f)(x).to_dense(), (forward != 0) | (backward != 0)
+    assert found[wanted].all()
+    assert found.equal(wanted) or len(shape) > 1  # Each dim may round either way.
+
+
+@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_grid_sample_at_fixed_points(mode, padding, corners):
+    grid = torch.cat([1.5 * point(2, 3, 4, 2), torch.randint(-6, 7, (2, 2, 4, 2)) / 4], 1)
+
+    def f(x):
+        return F.grid_sample(x, grid, mode, padding, corners)
+
+    x = point(2, 2, 3, 17)
+    assert_close(jacobian_sparsity(f)(x).to_dense(), dense_jacobian(f, x) != 0)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_grid_sample_at_moving_points(mode):
+    def f(x):
+        image, grid = x[:, :8].view(2, 2, 2, 2), x[:, 8:].view(2, 1, 2, 2)
+        grid = torch.cat([grid.tanh(), weights(2, 1, 1, 2)], 2)
+        return F.grid_sample(image, grid, mode, align_corners=True)
+
+    assert_tight((2, 12), f)
+
+
 def test_every_rule_has_a_case(monkeypatch):
+    """But for the kernels of other devices, which have theirs in `tests/devices`."""
     used = set()
 
     def recording(op):
@@ -327,7 +395,8 @@ def test_every_rule_has_a_case(monkeypatch):
     monkeypatch.setattr(tracer, "rule_for", recording)
     for shape, f in CASES.values():
         jacobian_sparsity(f)(point(*shape))
-    assert not {rule.__name__ for rule in set(RULES.values()) - used}
+    unused = {rule.__name__ for rule in set(RULES.values()) - used}
+    assert unused == {"linear_backward", "gru_cell_backward", "lstm_cell_backward"}
 
 
 def test_every_rule_names_an_operator():

@@ -15,6 +15,7 @@ from functx._sparse.detection.graph import FIRST_LIVE, VARYING
 from functx._sparse.detection.step import tensors_in
 from functx._sparse.detection.tracer import Tracer
 from functx._sparse.setting import plain_tensors
+from functx._torch.graph import nodes_below
 from functx._torch.running import below_autograd
 from functx._torch.wrappers import derivatives_of, layers
 
@@ -60,15 +61,9 @@ class Borders(TorchFunctionMode):
 def custom_backwards_checked(tracer: Tracer, root: Any) -> Iterator[None]:
     """Take as dense each custom Function below the node `root` whose backward leaves torch."""
     with ExitStack() as hooks:
-        seen, waiting = {None}, [root]
-        while waiting:
-            node = waiting.pop()
-            if node not in seen:
-                seen.add(node)
-                waiting += [parent for parent, _ in node.next_functions]
-                if isinstance(node, BackwardCFunction):
-                    hook = partial(_after_backward, tracer, node)
-                    hooks.callback(node.register_hook(hook).remove)
+        for node in nodes_below([root]):
+            if isinstance(node, BackwardCFunction):
+                hooks.callback(node.register_hook(partial(_after_backward, tracer, node)).remove)
         yield
 
 

@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 from torch.func import debug_unwrap
 
+from functx._core.foreign_checkpoint import explaining_torch_checkpoint
 from functx._core.modes import outside_inference_mode
 from functx._sparse.detection.borders import Borders, custom_backwards_checked, is_unexplained
 from functx._sparse.detection.graph import VARYING
@@ -37,7 +38,7 @@ def detect(problem: Problem, hessian: bool) -> csr_array:
     # torch.func wraps what is needed there. Elsewhere plain autograd takes more kinds of Function.
     wrapped = in_transform() or torch.is_inference_mode_enabled()
     try:
-        with eager_stance(), unwatched(), outside_inference_mode():
+        with eager_stance(), unwatched(), outside_inference_mode(), explaining_torch_checkpoint():
             x = _one_point(problem.x)
             if wrapped:
                 torch.func.vjp(trace, x)

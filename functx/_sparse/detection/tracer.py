@@ -22,15 +22,8 @@ from functx._torch.operators import (
 )
 
 _UNINITIALISED = {
-    f"aten::{name}"
-    for name in [
-        "empty",
-        "empty_like",
-        "empty_permuted",
-        "empty_strided",
-        "new_empty",
-        "new_empty_strided",
-    ]
+    *("aten::empty", "aten::empty_like", "aten::empty_permuted", "aten::empty_strided"),
+    *("aten::new_empty", "aten::new_empty_strided"),
 }
 
 
@@ -52,7 +45,7 @@ class Tracer:
         self.notes: dict[str, None] = {}
         self.all_dense = self.leaked = False
         self.escapes: dict[Any, Tensor] = {}
-        self._spelling_out: list[Operator] = []
+        self._decomposing: list[Operator] = []
 
     def note(self, reason: str) -> None:
         """Keep a warning for when the detection is over."""
@@ -84,6 +77,9 @@ class Tracer:
     def _run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(op)
         inputs = tensors_in([args, list(kwargs.values())])
+        for x in inputs:
+            if x.requires_grad and self.shadows.find(x) is None:  # `Borders` misses TorchScript.
+                self.shadows.raise_storage(x, VARYING, "a tensor from outside")
         shadowed = any(self.shadows.find(x) for x in inputs)
         unknown = (
             name in _UNINITIALISED
@@ -127,8 +123,8 @@ class Tracer:
         if rule := rule_for(op):
             labels = rule(step, *step.arguments.values())
             return [labels] * count if isinstance(labels, Tensor) else list(labels)
-        spelling = None if op in self._spelling_out else decomposition_of(op)
-        found = spelling and self._labels_of_call(op, partial(spelling, *args, **kwargs))
+        decomposition = None if op in self._decomposing else decomposition_of(op)
+        found = decomposition and self._labels_of_call(op, partial(decomposition, *args, **kwargs))
         if found and len(found) == count and all(map(_fits, found, step.results)):
             return found
         return [self._dense(op, tensors_in(list(step.arguments.values())))] * count
@@ -153,15 +149,17 @@ class Tracer:
         return [self._dense(op, inputs)] * count
 
     def _labels_of_call(self, op: Operator, call: Callable[[], Any]) -> list[Any] | None:
-        """The labels of what `call`, another spelling of `op`, returns, or None if it fails."""
-        self._spelling_out.append(op)
+        """The labels of what `call`, which computes `op` another way, gives. None if it fails."""
+        self._decomposing.append(op)
         try:
             with self.watcher:
                 result = call()
-        except (AssertionError, RuntimeError):
+        except torch.OutOfMemoryError:
+            raise
+        except (AssertionError, RuntimeError):  # Only torch's code ran, and `op` itself is right.
             return None
         finally:
-            self._spelling_out.pop()
+            self._decomposing.pop()
         results = result if isinstance(result, list | tuple) else [result]
         return [self.shadows.read(x) if isinstance(x, Tensor) else None for x in results]
 
@@ -172,7 +170,7 @@ class Tracer:
         return label
 
     def _blame(self, op: Operator, reason: str) -> None:
-        name = name_of(self._spelling_out[0] if self._spelling_out else op)
+        name = name_of(self._decomposing[0] if self._decomposing else op)
         node = running_node()
         self.note(f"{name}{f' (in {node.name()})' if node else ''} {reason}, so it counts as dense")
 

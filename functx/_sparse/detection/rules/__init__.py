@@ -1,23 +1,24 @@
 """For each operator, which elements of its arguments reach which elements of its results.
 
 A rule must be right in both passes: an element is `FIXED` only if its value is the same at every
-point. Views need no rule, and nor does anything that torch can spell in simpler operators.
+point. Views need no rule, and nor does anything that torch can decompose into simpler operators.
 """
 
 from torch import Tag
 
-from functx._sparse.detection.rules import (
+from functx._sparse.detection.rules import (  # noqa: F401 (importing a file registers its rules)
     elementwise,
+    fused,
     indexing,
+    matrices,
     moves,
     products,
     reductions,
+    sampling,
     windows,
 )
 from functx._sparse.detection.step import RULES, Rule
 from functx._torch.operators import Operator, name_of
-
-__all__ = ["elementwise", "indexing", "moves", "products", "reductions", "rule_for", "windows"]
 
 
 def rule_for(op: Operator) -> Rule | None:

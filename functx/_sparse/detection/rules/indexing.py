@@ -1,4 +1,4 @@
-"""Operators that read or write at the places that a tensor of indices gives."""
+"""Operators that read or write at the positions that a tensor of indices gives."""
 
 from typing import Any
 
@@ -25,13 +25,13 @@ def _anywhere(step: Step, labels: Tensor, indices: Any, dim: int | None = None) 
     return labels
 
 
-def _write(step: Step, x: Tensor, places: Tensor, labels: Tensor, keep: bool) -> Tensor:
-    """`x` with `labels` sent to its flat `places`, joining what is there if `keep` is set."""
-    sent = step.graph.union_by(labels, places, x.numel())
+def _write(step: Step, x: Tensor, targets: Tensor, labels: Tensor, keep: bool) -> Tensor:
+    """`x` with `labels` sent to its flat `targets`, joining what is there if `keep` is set."""
+    sent = step.graph.union_by(labels, targets, x.numel())
     old = step.labels(x).flatten()
-    return step.graph.union(old if keep else old.index_fill(0, places.flatten(), FIXED), sent).view(
-        x.shape
-    )
+    return step.graph.union(
+        old if keep else old.index_fill(0, targets.flatten(), FIXED), sent
+    ).view(x.shape)
 
 
 def _on_cpu(indices: list[Tensor | None]) -> list[Tensor | None]:
@@ -77,16 +77,16 @@ def index_put(
 ) -> Tensor:
     if _varies(step, indices):
         return step.graph.union(step.labels(x), _anywhere(step, step.labels(values), indices))
-    places = torch.ops.aten.index(positions(x.shape), _on_cpu(indices))
-    return _write(step, x, places, step.labels(values), accumulate)
+    targets = torch.ops.aten.index(positions(x.shape), _on_cpu(indices))
+    return _write(step, x, targets, step.labels(values), accumulate)
 
 
 @rule("put")
 def put(step: Step, x: Tensor, indices: Tensor, values: Tensor, accumulate: bool) -> Tensor:
     if _varies(step, indices):
         return step.graph.union(step.labels(x), _anywhere(step, step.labels(values), indices))
-    places = positions(x.shape).take(indices.cpu()).flatten()
-    return _write(step, x, places, step.labels(values).flatten(), accumulate)
+    targets = positions(x.shape).take(indices.cpu()).flatten()
+    return _write(step, x, targets, step.labels(values).flatten(), accumulate)
 
 
 @rule("masked_scatter")
@@ -114,21 +114,21 @@ def _keeps_old(step: Step) -> bool:
 def scatter(step: Step, x: Tensor, dim: int, indices: Tensor, values: Any, *_: Any) -> Tensor:
     if not indices.numel():
         return step.labels(x)
-    labels, places = torch.atleast_1d(step.labels(values)), torch.atleast_1d(positions(x.shape))
+    labels, targets = torch.atleast_1d(step.labels(values)), torch.atleast_1d(positions(x.shape))
     indices = torch.atleast_1d(indices)
     if isinstance(values, Tensor):  # They may be larger than the indices.
         labels = labels[tuple(map(slice, indices.shape))]
     labels = labels.expand(indices.shape)
     if not _varies(step, indices):
-        return _write(step, x, places.gather(dim, indices.cpu()), labels, _keeps_old(step))
+        return _write(step, x, targets.gather(dim, indices.cpu()), labels, _keeps_old(step))
     options = step.shadows.options(indices)
     if options is None:
         labels = _anywhere(step, labels, indices, dim)
-        lines = tuple(
+        reach = tuple(
             slice(None if d == dim % indices.ndim else n) for d, n in enumerate(indices.shape)
         )
-        return _write(step, x, places[lines], labels, keep=True)
-    reached = torch.stack([places.gather(dim, option) for option in options.unbind(-1)])
+        return _write(step, x, targets[reach], labels, keep=True)
+    reached = torch.stack([targets.gather(dim, option) for option in options.unbind(-1)])
     return _write(step, x, reached, step.graph.union(labels, step.labels(indices)), keep=True)
 
 
@@ -137,5 +137,5 @@ def index_scatter(step: Step, x: Tensor, dim: int, indices: Tensor, values: Any,
     labels = step.labels(values)
     if _varies(step, indices):
         return step.graph.union(step.labels(x), _anywhere(step, labels, indices, dim))
-    places = torch.atleast_1d(positions(x.shape)).movedim(dim, 0)[indices.cpu().flatten()]
-    return _write(step, x, places.movedim(0, dim), labels, _keeps_old(step))
+    targets = torch.atleast_1d(positions(x.shape)).movedim(dim, 0)[indices.cpu().flatten()]
+    return _write(step, x, targets.movedim(0, dim), labels, _keeps_old(step))

@@ -1,4 +1,4 @@
-"""Operators that copy elements to fixed places, and their adjoints, which sum them back."""
+"""Operators that copy elements to fixed positions, and their adjoints, which sum them back."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,15 +12,12 @@ from functx._sparse.detection.step import Step, rule
 from functx._torch.operators import name_of
 
 _PADS = [f"{mode}_pad{n}d" for mode in ("reflection", "replication") for n in (1, 2, 3)]
-_NEAREST = [
-    f"{mode}{n}d" for mode in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"
-]
 
 
 @rule("cat stack flip roll rot90 repeat tril triu diag_embed block_diag")
 @rule("slice_scatter select_scatter diagonal_scatter")
 @rule("slice_backward select_backward diagonal_backward")
-@rule("im2col pixel_shuffle pixel_unshuffle channel_shuffle " + " ".join(_PADS + _NEAREST))
+@rule("im2col pixel_shuffle pixel_unshuffle channel_shuffle " + " ".join(_PADS))
 def move(step: Step, *_: Any) -> Tensor:
     """The operator moves labels as it moves values, and what it fills with 0 is `FIXED`."""
 
@@ -53,13 +50,6 @@ def forward_of(step: Step) -> Callable[..., Tensor]:
 @rule(" ".join(f"{name}_backward" for name in _PADS))
 def pad_backward(step: Step, grad: Tensor, x: Tensor, amounts: list[int]) -> Tensor:
     return sum_back(step, grad, x.shape, lambda x: forward_of(step)(x, amounts))
-
-
-@rule(" ".join(f"{name}_backward" for name in _NEAREST))
-def nearest_backward(
-    step: Step, grad: Tensor, size: list[int], shape: list[int], *scales: float | None
-) -> Tensor:
-    return sum_back(step, grad, shape, lambda x: forward_of(step)(x, size, *scales))
 
 
 @rule("unfold_backward")

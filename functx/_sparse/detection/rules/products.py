@@ -90,6 +90,20 @@ def add_summed_matmul(step: Step, x: Tensor, a: Tensor, b: Tensor, *_: Any) -> T
     return step.graph.union(step.labels(x), step.graph.union_over(matmul(step, a, b), [0])[0])
 
 
+@rule("linear_backward")
+def linear_backward(step: Step, x: Tensor, grad: Tensor, weight: Tensor, *_: Any) -> list[Tensor]:
+    """MPS has a kernel for the three products of a linear layer's backward pass."""
+    rows, cotangents, matrix = (
+        _operand(step, factor).map(lambda x: x.reshape(1, x.shape[:-1].numel(), x.shape[-1]))
+        for factor in (x, grad, weight)
+    )
+    return [
+        _matmul(step.graph, cotangents, matrix).reshape(x.shape),
+        _matmul(step.graph, cotangents.map(lambda x: x.mT), rows)[0],
+        step.graph.union_over(cotangents.labels, [1]).flatten(),
+    ]
+
+
 class _Convolution:
     """A convolution as a matrix product of patches, from an *image* to its *features*.
 

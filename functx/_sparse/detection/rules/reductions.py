@@ -56,44 +56,16 @@ def scan(step: Step, x: Tensor, dim: int, *_: Any) -> Tensor:
 def running_select(step: Step, x: Tensor, dim: int) -> Tensor:
     step.options = True
     if x.ndim and x.numel() * x.shape[dim] <= setting.MAX_ENTRIES:
-        places = torch.arange(x.shape[dim])
-        own = places.view(-1, *[1] * (x.ndim - dim % x.ndim))
-        step.options = torch.minimum(own, places)
+        along = torch.arange(x.shape[dim])
+        own = along.view(-1, *[1] * (x.ndim - dim % x.ndim))
+        step.options = torch.minimum(own, along)
     return scan(step, x, dim)
 
 
-@rule("linalg_lu_solve")
-def lu_solve(step: Step, lu: Tensor, pivots: Tensor, b: Tensor, left: bool, *_: Any) -> Tensor:
-    return solve(step, lu, b, None, left)
-
-
-@rule("linalg_solve_triangular")
-def solve(step: Step, a: Tensor, b: Tensor, _: Any, left: bool, *__: Any) -> Tensor:
-    """Each right-hand side is solved for alone, with the whole of its matrix."""
-    matrix = step.graph.union_over(step.labels(a), [-2, -1])
-    return step.graph.union(matrix, step.graph.union_over(step.labels(b), [-2 if left else -1]))
-
-
-@rule("_linalg_solve_ex")
-def factor_and_solve(step: Step, a: Tensor, b: Tensor, left: bool, *_: Any) -> list[Tensor]:
-    matrix = step.graph.union_over(step.labels(a), [-2, -1])
-    vectors = len(step.shape) < a.ndim
-    sides = step.graph.union_over(step.labels(b), [-1 if vectors or not left else -2])
-    return [
-        step.graph.union(matrix[..., 0] if vectors else matrix, sides),
-        matrix,
-        matrix[..., 0],
-        matrix[..., 0, 0],
-    ]
-
-
-@rule("native_batch_norm")
+@rule("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 def batch_norm(step: Step, *arguments: Any) -> Tensor:
-    """Never live, so one label will do. Spelling it out would update the statistics twice."""
+    """Its decomposition would update the running statistics a second time.
+
+    One label for the whole result loses no sparsity, as no backward pass runs this operator.
+    """
     return step.graph.union(*[step.graph.union_over(step.labels(x)) for x in arguments])
-
-
-@rule("functx::solve")
-def sparse_solve(step: Step, values: Tensor, b: Tensor, *_: Any) -> Tensor:
-    matrix = step.graph.union_over(step.labels(values), [-1]).unsqueeze(-1)
-    return step.graph.union(matrix, step.graph.union_over(step.labels(b), [-1]))

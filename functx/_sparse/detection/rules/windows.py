@@ -29,6 +29,9 @@ _INTERPOLATIONS = [
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
     *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 ]
+_NEAREST = [
+    f"{mode}{n}d" for mode in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"
+]
 
 
 def sliding(inputs: Sequence[int], outputs: Sequence[int], *window: Sequence[int]) -> list[Tensor]:
@@ -90,14 +93,16 @@ def pool(step: Step, x: Tensor, *_: Any) -> Tensor:
     return _through(step, x, tables, backward=False)
 
 
-@rule(" ".join(f"{name}_backward" for name in _POOLS))
+@rule(" ".join(f"{name}_backward" for name in [*_POOLS, "max_pool2d"]))
 def pool_backward(step: Step, grad: Tensor, x: Tensor, *_: Any) -> Tensor:
     tables = _pool_tables(step, x, grad)
     labels = _through(step, grad, tables, backward=True)
-    if "indices" not in step.arguments:
-        return labels
-    moved = _through(step, step.arguments["indices"], tables, backward=True)
-    return step.graph.union(labels, moved)
+    if "indices" in step.arguments:
+        moved = _through(step, step.arguments["indices"], tables, backward=True)
+        return step.graph.union(labels, moved)
+    if "max" in name_of(step.op):  # The kernel finds the maxima again.
+        return step.graph.union(labels, step.graph.union_over(step.labels(x)))
+    return labels
 
 
 def _interpolation_tables(
@@ -140,4 +145,38 @@ def interpolate(step: Step, x: Tensor, *_: Any) -> Tensor:
 @rule(" ".join(f"{name}_backward" for name in _INTERPOLATIONS))
 def interpolate_backward(step: Step, grad: Tensor, *_: Any) -> Tensor:
     tables = _interpolation_tables(step, grad, step.shape[2:], grad.shape[2:])
+    return _through(step, grad, tables, backward=True)
+
+
+def _nearest_tables(
+    step: Step, x: Tensor, inputs: Sequence[int], outputs: Sequence[int]
+) -> list[Tensor]:
+    """For each output, the input that torch's forward kernel reads, and that of its backward one.
+
+    At some sizes the two round differently, and evaluating a matrix may run either.
+    """
+    scales = [value for key, value in step.arguments.items() if key.startswith("scales")]
+    forward, dtype = forward_of(step), torch.promote_types(x.dtype, torch.float32)
+    backward = getattr(torch.ops.aten, f"{forward.overloadpacket.__name__}_backward").default
+    ones = x.new_ones((1, 1, *outputs), dtype=dtype)
+    counts = backward(ones, outputs, (1, 1, *inputs), *scales)[0, 0].cpu().long()
+    tables = []
+    for dim, (n, count) in enumerate(zip(inputs, outputs, strict=True)):
+        ramp = torch.arange(n).view(-1, *[1] * (len(inputs) - 1 - dim)).expand(1, 1, *inputs)
+        read = forward(ramp.to(x.device, dtype).contiguous(), outputs, *scales)[0, 0]
+        # Sources rise with the outputs, so it is enough to know how often each is used.
+        uses = counts.movedim(dim, 0).reshape(n, -1).sum(1) * count // math.prod(outputs)
+        read = read.movedim(dim, 0).reshape(count, -1)[:, 0].cpu().long()
+        tables.append(torch.stack([read, torch.repeat_interleave(uses)], 1))
+    return tables
+
+
+@rule(" ".join(_NEAREST))
+def nearest(step: Step, x: Tensor, *_: Any) -> Tensor:
+    return _through(step, x, _nearest_tables(step, x, x.shape[2:], step.shape[2:]), backward=False)
+
+
+@rule(" ".join(f"{name}_backward" for name in _NEAREST))
+def nearest_backward(step: Step, grad: Tensor, *_: Any) -> Tensor:
+    tables = _nearest_tables(step, grad, step.shape[2:], grad.shape[2:])
     return _through(step, grad, tables, backward=True)

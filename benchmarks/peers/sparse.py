@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks import meshes
 from benchmarks.bench_sparse import bratu, rosenbrock
 from benchmarks.peers.contest import (
     COMPILED,
@@ -128,3 +129,50 @@ def sparse_bratu_large() -> Entries:
 @contest("Hessian, pattern known: chained Rosenbrock, 2,000 variables")
 def sparse_rosenbrock() -> Entries:
     return evaluation("hessian", rosenbrock, rosenbrock, torch.rand(2000))
+
+
+def on_simplices(nodes: int, dims: int) -> Entries:
+    mesh = meshes.mesh(nodes, dims)
+
+    def residual_in_jax(u):
+        import jax.numpy as jnp
+
+        cells, gradients, volumes, boundary = (x.numpy() for x in mesh)
+        shares = meshes.diffusion(u[cells], jnp.asarray(gradients), jnp.asarray(volumes))
+        return jnp.where(boundary, u, jnp.zeros_like(u).at[cells].add(shares))
+
+    return evaluation("jacobian", meshes.residual_on(mesh), residual_in_jax, torch.rand(nodes))
+
+
+@contest("Jacobian, pattern known: diffusion on 10,000 nodes of triangles")
+def sparse_triangles() -> Entries:
+    return on_simplices(10_000, 2)
+
+
+@contest("The same on 3,000 nodes of tetrahedra")
+def sparse_tetrahedra() -> Entries:
+    return on_simplices(3_000, 3)
+
+
+def errors_in_jax(scene: meshes.Scene) -> Callable:
+    arrays = meshes.Scene(*(x.numpy() if isinstance(x, Tensor) else x for x in scene))
+
+    def errors(x):
+        import jax.numpy as jnp
+
+        return meshes.reprojection(*arrays.observed(x), arrays.pixels, jnp).ravel()
+
+    return errors
+
+
+@contest("Jacobian, pattern known: bundle adjustment, 30 cameras and 1,000 points")
+def sparse_bundle_jacobian() -> Entries:
+    scene = meshes.scene(30, 1_000)
+    return evaluation("jacobian", scene.residual, errors_in_jax(scene), scene.x)
+
+
+@contest("The Hessian of the same")
+def sparse_bundle_hessian() -> Entries:
+    scene = meshes.scene(30, 1_000)
+    errors = errors_in_jax(scene)
+    return evaluation("hessian", scene.loss, lambda x: (errors(x) ** 2).sum(), scene.x)

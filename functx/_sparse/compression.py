@@ -3,29 +3,28 @@
 Rows of one colour share no column, so the product of their sum holds each of their entries alone.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.func import vjp
 
 from functx._core.devices import product_eps
-from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
 from functx._core.memory import check_fits
 from functx._core.products import Chunking, stacked_products
 from functx._sparse.checking import Product, check_complete, disagreement, require, spoiled
 from functx._sparse.pattern import Sparsity
-from functx._sparse.plan import Plan, uneven
+from functx._sparse.plan import Plan
 from functx._torch.graph import nodes_below
 from functx._torch.questions import can_read_graph
+from functx._torch.recording import Recorded, record
 from functx._torch.running import in_transform, is_traced
 
 # With no chunk_size, the most numbers that the seeds or the products of one chunk hold.
 CHUNK_NUMBERS = 2**24
 
-_vjp: Callable[..., Any] = vjp  # Its annotation leaves open how many results it has.
+# What `once_differentiable` and an operator without a derivative leave in a graph.
+_RAISING = ("torch::autograd::Error", "torch::autograd::NotImplemented")
 
 
 def compressed(
@@ -58,29 +57,31 @@ def compressed(
 
 
 def by_colors(
-    pull: Product,
-    y: Tensor,
-    x: Tensor,
+    call: Recorded,
     pattern: Sparsity,
     plan: Plan,
     dtypes: list[torch.dtype],
     chunk_size: int | None,
     eps: float | None,
 ) -> Tensor:
-    """The values `[nnz]` of the Jacobian of `y` in `x`, whose vjp is `pull`."""
+    """The values `[nnz]` of the Jacobian of a call, whose leaves have these `dtypes`."""
+    y, device = call.y, call.start.device
+
+    def pull(cotangent: Tensor) -> Tensor:
+        return call.vjp(cotangent.to(y.device, y.dtype))
+
     if plan.kind == "columns":
-        values = _by_columns(pull, y, x, plan.on(x.device), dtypes, chunk_size, eps)
+        values = _by_columns(pull, call, plan.on(device), dtypes, chunk_size, eps)
         if values is not None:
             return values
         log_slow_path("sparse_jacobian takes rows, as f's backward pass cannot be differentiated")
-        plan = uncompiled(pattern._plan_for)("rows")
-    return compressed(pull, plan.on(x.device), y.dtype, chunk_size, eps)
+        plan = pattern._plan_for("rows")
+    return compressed(pull, plan.on(device), y.dtype, chunk_size, eps)
 
 
 def _by_columns(
     pull: Product,
-    y: Tensor,
-    x: Tensor,
+    call: Recorded,
     plan: Plan,
     dtypes: list[torch.dtype],
     chunk_size: int | None,
@@ -91,38 +92,27 @@ def _by_columns(
     Unlike `jvp`, this is always the matrix that was detected, and asks no forward rule of a custom
     Function.
     """
-    raises = []
-
-    def pull_and_look(cotangent: Tensor) -> Tensor:
-        pulled = pull(cotangent.clone())  # A backward pass may write into its cotangent.
-        if can_read_graph():
-            raises.extend([n for n in nodes_below([pulled.grad_fn]) if n.name() in _RAISING_NODES])
-        return pulled
-
-    weights = uneven(y.shape[0], x.device).to(y.dtype)
-    pulled, push = _vjp(pull_and_look, weights)
-    if raises:
+    dtype, weights = call.start.dtype, plan.weights.to(call.y.dtype)
+    # The copy lets a backward pass write into its cotangent.
+    pulled = record(lambda cotangent: (pull(cotangent.clone()), []), weights)
+    if can_read_graph() and any(n.name() in _RAISING for n in nodes_below([pulled.end.grad_fn])):
         return None
     try:
         values = compressed(
-            lambda v: push(v.to(x.dtype))[0].to(x.dtype), plan, x.dtype, chunk_size, eps
+            lambda v: pulled.vjp(v.to(dtype)).to(dtype), plan, dtype, chunk_size, eps
         )
     except NotImplementedError:  # Some of torch's nodes have no derivative, and say so only here.
         return None
     # A backward pass that cannot be differentiated may also give zeros without a word.
-    rtol = max([product_eps(dtype, x.device) for dtype in dtypes]) ** 0.5
-    lost = disagreement(values, pulled, weights, plan.columns, plan.rows, rtol)
+    rtol = max([product_eps(dtype, weights.device) for dtype in set(dtypes)]) ** 0.5
+    lost = disagreement(values, pulled.y, weights, plan.columns, plan.rows, rtol)
     if lost is None:
-        return None if spoiled(values, pulled, plan.rows) else values
+        return None if spoiled(values, pulled.y, plan.rows) else values
     message = (
         "column {value} was lost, as a backward pass in f cannot be differentiated or the "
         "pattern misses entries; call sparse_jacobian outside torch.compile"
     )
     return require(values, lost[0] > lost[1], message) if is_traced() else None
-
-
-# What `once_differentiable` and an operator without a derivative leave in a graph.
-_RAISING_NODES = ("torch::autograd::Error", "torch::autograd::NotImplemented")
 
 
 def pick(array: Tensor, positions: Tensor) -> Tensor:

@@ -1,66 +1,57 @@
 """Running `f` once, and taking the values of its pattern from the graph that this records."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.func import grad, vjp
 
 from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
 from functx._sparse.compression import by_colors
-from functx._sparse.elements import by_elements
+from functx._sparse.elements import Use, by_elements
 from functx._sparse.pattern import Sparsity
 from functx._sparse.problem import Problem
 from functx._torch.nodes import hooks_so_far
-from functx._torch.questions import can_read_values
-from functx._torch.running import is_traced
-
-_vjp: Callable[..., Any] = vjp  # Its annotation leaves open how many results it has.
+from functx._torch.questions import can_read_values, may_be_differentiated
+from functx._torch.recording import record
+from functx._torch.running import in_transform, is_exporting
 
 
 def evaluate(
-    problem: Problem,
-    pattern: Sparsity,
-    purpose: str,
-    chunk_size: int | None,
-    check: bool,
-    once: bool,
+    problem: Problem, pattern: Sparsity, purpose: str, chunk_size: int | None, check: bool, use: Use
 ) -> tuple[Tensor, list[Tensor]]:
-    """The values `[nnz]` of the problem's "jacobian" or "hessian", and the tensors of its aux.
+    """The values `[nnz]` of the problem's "jacobian" or "hessian", and the tensors of its aux."""
+    x, plan, in_graph = problem.x, pattern._plan_for(purpose), []
 
-    `once` says that the pattern will serve only this call.
-    """
-    x, plan, ends, in_graph = problem.x, pattern._plans[purpose], [], []
-    g = grad(problem.scalar, has_aux=True) if purpose == "hessian" else problem.outputs
-
-    def recorded(x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        y, aux = g(x)
-        ends.extend([y, x])
+    def g(x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        result = _gradient(problem, x) if purpose == "hessian" else problem.outputs(x)
         in_graph.append(torch.compiler.is_compiling())
-        return y, aux
+        return result
 
-    hooks = 0 if is_traced() else hooks_so_far()
-    y, pullback, aux = _vjp(recorded, x, has_aux=True)
-    if pattern.shape != (y.shape[0], x.shape[0]):
+    hooks = hooks_so_far() if can_read_values(x) else None
+    call = record(g, x)
+    if pattern.shape != (call.y.shape[0], x.shape[0]):
         raise ValueError(
             f"pattern has shape {pattern.shape}, but the matrix has shape "
-            f"{(y.shape[0], x.shape[0])}; detect the pattern with arguments of these shapes"
+            f"{(call.y.shape[0], x.shape[0])}; detect the pattern with arguments of these shapes"
         )
     eps = max([torch.finfo(dtype).eps for dtype in problem.dtypes]) if check else None
 
-    if can_read_values(x) and pattern.nnz:
-        if hooks != hooks_so_far():
-            log_slow_path("a sparse matrix takes colours, as a hook in f may mix its elements")
-        elif (
-            values := by_elements(ends[0], ends[1], plan, chunk_size, eps, problem.maker, once)
-        ) is not None:
-            return values, aux
+    values = None
+    if in_graph[0] and not (is_exporting() or in_transform() or may_be_differentiated(call.y)):
+        from functx._sparse.elements.compiled import by_elements_compiled
 
-    def pull(cotangent: Tensor) -> Tensor:
-        return pullback(cotangent.to(y.device, y.dtype))[0]
+        values = by_elements_compiled(call, plan, chunk_size, eps)
+    elif hooks is not None and hooks != hooks_so_far():
+        log_slow_path("a sparse matrix takes colours, as a hook in f may mix its elements")
+    elif hooks is not None:
+        values = uncompiled(by_elements)(call, plan, chunk_size, eps, problem.maker, use)
+    if values is None:
+        # After a graph break in `g`, torch 2.11 would compile the vjp apart from its graph, into 0.
+        read = by_colors if in_graph[0] else uncompiled(by_colors)
+        values = read(call, pattern, plan, problem.dtypes, chunk_size, eps)
+    return values, call.aux
 
-    # After a graph break in `g`, torch 2.11 would compile `pull` apart from its graph, into zeros.
-    read = by_colors if in_graph[0] else uncompiled(by_colors)
-    return read(pull, y, x, pattern, plan, problem.dtypes, chunk_size, eps), aux
+
+def _gradient(problem: Problem, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """It takes a level of its own, since some functions count levels to know their order."""
+    call = record(problem.scalar, x)
+    return call.vjp(torch.ones_like(call.y)), call.aux

@@ -2,6 +2,7 @@
 
 import copy
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from functx._sparse.setting import plain_tensors
 
 # Seeds are kept if they hold at most this many numbers per entry, and so no more than the indices.
 _SEEDS_PER_ENTRY = 4
+
+_BY_ID: "WeakValueDictionary[int, Plan]" = WeakValueDictionary()
 
 
 class Plan:
@@ -27,7 +30,9 @@ class Plan:
         columns: `[nnz]`, each entry's column index.
         slots: `[nnz]`, where each entry is found in the flattened `[count, width]` products.
         probe: `[height]`, unequal weights for checking.
+        weights: `[width]`, more of them, for the kind "columns".
         memory: What assembly by elements has learnt of the functions that had this pattern.
+        handle: Stands for this plan in a compiled graph, through which only tensors pass.
     """
 
     def __init__(
@@ -45,11 +50,19 @@ class Plan:
         sizes = self.entry_colors().bincount(minlength=self.count)
         self._starts: list[int] = [0, *sizes.cumsum(0).tolist()]  # of each colour's entries
         self.probe = uneven(len(colors), colors.device)
+        self.weights = uneven(self.width if kind == "columns" else 0, colors.device)
         self.memory: dict[Any, Any] = {}
+        self.handle = torch.tensor(id(self), device="cpu")
+        _BY_ID[id(self)] = self
         self._copies: dict[torch.device, Plan] = {}
         self._seeds = None
         if self.count * len(colors) <= _SEEDS_PER_ENTRY * len(rows):
             self._seeds = self.seeds(slice(0, self.count + 1), torch.float32)
+
+    @staticmethod
+    def with_handle(handle: Tensor) -> "Plan":
+        """The plan that has this handle."""
+        return _BY_ID[int(handle)]
 
     def on(self, device: torch.device) -> "Plan":
         """This plan with its tensors on `device`, to which they are sent once."""
@@ -69,7 +82,7 @@ class Plan:
     def _move(self, device: torch.device) -> None:
         self.colors, self.probe = self.colors.to(device), self.probe.to(device)
         self.rows, self.columns = self.rows.to(device), self.columns.to(device)
-        self.slots = self.slots.to(device)
+        self.slots, self.weights = self.slots.to(device), self.weights.to(device)
         self._seeds = None if self._seeds is None else self._seeds.to(device)
 
     def seeds(self, chunk: slice, dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,9 @@ from torch.autograd.graph import get_gradient_edge
 from functx._core import pytree
 from functx._core.arguments import FlatFunction
 from functx._core.checks import as_tensor, describe
-from functx._portable import PortableKernels
+from functx._core.foreign_checkpoint import explaining_torch_checkpoint
+from functx._portable import transformable
+from functx._sparse.strides import refusing_assumed_strides
 from functx._trees import ravel_pytree
 
 
@@ -32,7 +34,7 @@ class Problem:
         kwargs: dict[str, Any],
         has_aux: bool,
     ) -> None:
-        self._flat = flat = FlatFunction(f, args, kwargs, argnums, has_aux)
+        self._flat = flat = FlatFunction(transformable(f), args, kwargs, argnums, has_aux)
         self.maker = getattr(f, "__code__", type(f))
         self.with_aux = flat.with_aux
         self.dtypes: list[torch.dtype] = []
@@ -69,9 +71,9 @@ class Problem:
         restore = self._restore
         views = [_shaped(x, self._flat.leaves[0].shape)] if restore is None else restore(x)
         # Copies, so that f may write into its arguments, which views of x would forbid.
-        leaves = [view.clone() for view in views]
-        with PortableKernels():
-            result, aux = self._flat(leaves)
+        copies = [view.clone() for view in views]
+        with refusing_assumed_strides(self._flat.leaves, copies):
+            result, aux = self._flat(copies)
         self.dtypes = self.dtypes + _real_dtypes(result, "the output of f", "use has_aux=True")
         return (result if isinstance(result, Tensor) else ravel_pytree(result)[0]), aux
 
@@ -81,9 +83,10 @@ def backward(y: Tensor, x: Tensor, seed: Tensor, create_graph: bool) -> Tensor:
     if y.requires_grad:
         # Given tensors, `grad` would run with any `TorchFunctionMode` off, that of detection too.
         start, end = get_gradient_edge(y), get_gradient_edge(x)
-        (gradient,) = torch.autograd.grad(
-            [start], [end], [seed], create_graph=create_graph, allow_unused=True
-        )
+        with explaining_torch_checkpoint():
+            (gradient,) = torch.autograd.grad(
+                [start], [end], [seed], create_graph=create_graph, allow_unused=True
+            )
         if gradient is not None:
             return gradient
     return torch.zeros_like(x)

@@ -156,10 +156,7 @@ def _evaluator(
     positions, chunk_size = check_argnums(argnums), check_chunk_size(chunk_size)
     if isinstance(pattern, int | tuple) and all(isinstance(i, int) for i in _listed(pattern)):
         raise TypeError(f"pattern must be a matrix, got {pattern}; write argnums={pattern}")
-    if isinstance(pattern, Sparsity):
-        if purpose not in pattern._plans:
-            uncompiled(pattern._plan_for)(purpose)
-    elif pattern is not None:
+    if not (pattern is None or isinstance(pattern, Sparsity)):
         pattern = uncompiled(Sparsity._colored_for)(pattern, purpose)
 
     def evaluated(*args: Any, **kwargs: Any) -> Any:
@@ -167,7 +164,12 @@ def _evaluator(
         found = _detect(problem, purpose) if pattern is None else pattern
         with outside_inference_mode():
             values, aux = evaluate(
-                problem, found, purpose, chunk_size, bool(check), once=pattern is None
+                problem,
+                found,
+                purpose,
+                chunk_size,
+                bool(check),
+                "once" if pattern is None else "often",
             )
         return problem.with_aux(SparseMatrix(values, found), aux)
 

@@ -9,14 +9,16 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import linalg
-from torch.func import grad, vjp, vmap
+from torch.func import grad, vmap
 from torch.testing import assert_close
 
-from functx import Sparsity, segment_reduce
+from functx import Sparsity, segment_reduce, transformable
 from functx._sparse.elements.assembly import blocks_of
+from functx._sparse.elements.chain import Chain
 from functx._sparse.elements.choice import Assembler, indices_of
 from functx._sparse.elements.reading import read
 from functx._sparse.elements.rules import RULES
+from functx._torch.recording import record
 from tests.sparse import test_compositions
 from tests.sparse.oracles import dense_jacobian, point
 
@@ -31,15 +33,14 @@ EYE = torch.eye(3, dtype=torch.float64)
 
 def assert_assembles(f, x, most=None):
     """`f`'s chain gives its dense Jacobian, and no stage takes more than `most` products."""
-    ends = []
-    y, _ = vjp(lambda x: ends.extend([f(x.clone()).flatten(), x]) or ends[0], x)
-    wanted, recording = dense_jacobian(f, x), read(*ends)
+    call = record(lambda x: (transformable(f)(x.clone()).flatten(), []), x)
+    wanted, recording = dense_jacobian(f, x), read(call.end, call.start)
     if recording is None:
         assert most is None and not wanted.any()
         return
-    plan = Sparsity(torch.ones(len(y), x.numel(), dtype=torch.bool))._plan_for("jacobian")
-    assembler = Assembler(recording.outline, plan)
-    layout = assembler.layout(indices_of(assembler.chain, recording), x)
+    plan = Sparsity(torch.ones(len(call.y), x.numel(), dtype=torch.bool))._plan_for("jacobian")
+    assembler = Assembler(Chain(recording.outline), plan)
+    layout = assembler.layout(indices_of(assembler.chain, recording), x.dtype, x.device)
     got = assembler.values(blocks_of(assembler.chain, recording.nodes, None), layout, None)
     assert_close(got.view_as(wanted), wanted, rtol=1e-10, atol=1e-10)
     assert most is None or max(s.products for s in assembler.chain.stages.values()) <= most

@@ -11,7 +11,14 @@ from torch.testing import assert_close
 
 from benchmarks import meshes
 from functx import Sparsity, hessian_sparsity, jacobian_sparsity, sparse_hessian, sparse_jacobian
-from tests.nesting import assert_autograd, assert_dtypes, assert_each_argument, assert_nests
+from tests.nesting import (
+    assert_autograd,
+    assert_compiles,
+    assert_dtypes,
+    assert_duals_inside_transforms,
+    assert_each_argument,
+    assert_nests,
+)
 from tests.paths import only_fast_paths, slow_paths
 from tests.sparse.oracles import dense_jacobian, point
 
@@ -79,6 +86,35 @@ def test_a_jacobian_nests():
         assert_each_argument(*compared)
         assert_autograd(*compared)
         assert_dtypes(*compared)
+        assert_duals_inside_transforms(*compared)
+
+
+@pytest.mark.parametrize("f", [residual, energy])
+def test_compiles_and_takes_elements_there(f):
+    compared, u, p = by_elements(f), point(NODES), point(2)
+    torch.compiler.reset()
+    compiled = torch.compile(compared, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(u, p), plain(f)(u, p))
+    with torch.profiler.profile(acc_events=True) as profile:
+        compiled(u, p)
+    assert "functx::assemble" in [event.name for event in profile.events()]
+
+
+def test_compiled_derivatives():
+    assert_compiles(by_elements(residual), plain(residual), point(NODES), point(2), fullgraph=True)
+
+
+def test_compiled_code_follows_its_indices_and_its_pattern():
+    u, p, ends = point(NODES), point(2), ENDS.clone()
+    lacking = FULL.clone()
+    lacking[0, 1] = False
+    torch.compiler.reset()
+    compiled = torch.compile(lambda f: f(u, p, ends), backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        assert_close(compiled(by_elements(residual)), plain(residual)(u, p, ends))
+        with pytest.raises(ValueError, match="misses an entry in column 1"):
+            compiled(by_elements(residual, crowded(lacking)))
+        ends[:, 1] = ends[:, 1].roll(4)
 
 
 def test_a_hessian_nests():

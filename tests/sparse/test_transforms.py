@@ -6,6 +6,7 @@ import torch
 from torch.autograd.function import once_differentiable
 from torch.func import functionalize, grad, hessian, jacrev, linearize, vmap
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from functx import (
     hessian_sparsity,
@@ -13,9 +14,10 @@ from functx import (
     ravel_pytree,
     sparse_hessian,
     sparse_jacobian,
+    transformable,
 )
 from functx._torch.wrappers import is_batched, whole_batch
-from tests.sparse.oracles import point
+from tests.sparse.oracles import dense_hessian, point
 
 EYE = torch.eye(6, dtype=torch.bool)
 TRANSFORMS = [jacobian_sparsity, hessian_sparsity, sparse_jacobian, sparse_hessian]
@@ -325,6 +327,52 @@ def test_bad_options(f, sparse, dense):
         sparse(f, chunk_size=0)
     with pytest.raises(TypeError, match=r"must return a pair \(output, aux\)"):
         sparse(f, has_aux=True)(point(2))
+
+
+@pytest.mark.parametrize("transform", [jacobian_sparsity, sparse_jacobian])
+def test_positions_in_the_memory_of_a_slice_are_refused(transform):
+    x = point(20)[5:15]
+    with pytest.raises(ValueError, match="as_strided on an argument that is a slice"):
+        transform(lambda x: x.as_strided((2, 2), (1, 2), 6))(x)
+    with pytest.raises(ValueError, match="as_strided on an argument that is a slice"):
+        transform(lambda x: x.as_strided((2,), (2,)))(x[::2])
+    for f in (
+        lambda x: x[1:].as_strided((2, 2), (1, 2)),
+        lambda x: x.as_strided((2, 2), (1, 2), x.storage_offset() + 1),
+        lambda x: x.sin().as_strided((2, 2), (1, 2), 1),
+    ):
+        assert transform(f)(x).to_dense().nonzero()[:, 1].tolist() == [1, 3, 2, 4]
+
+
+def test_f_is_made_transformable():
+    """torch's fused attention has no second derivative."""
+
+    def f(x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x).sin().sum()
+
+    x = point(2, 1, 2, 2)
+    matrix = sparse_hessian(f)(x)
+    assert matrix.pattern.nnz == 32
+    assert_close(matrix.to_dense(), dense_hessian(transformable(f), x))
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("sparse", [sparse_jacobian, sparse_hessian])
+def test_torch_s_checkpoint_is_named(sparse, use_reentrant):
+    def f(x):
+        return checkpoint(torch.sin, x, use_reentrant=use_reentrant).sum()
+
+    with pytest.raises(ValueError, match=r"functx\.checkpoint"):
+        sparse(f)(point(3))
+
+
+def test_a_chunk_that_cannot_fit_is_refused():
+    size = 2**19
+    row = torch.stack([torch.zeros(size).long(), torch.arange(size)])
+    arrow = torch.cat([row, row.flip(0)], 1)
+    pattern = torch.sparse_coo_tensor(arrow, arrow[0], check_invariants=True)
+    with pytest.raises(ValueError, match=r"products of one chunk would take .* smaller chunk_size"):
+        sparse_jacobian(lambda x: x.cumprod(0), pattern, chunk_size=10**12)(torch.ones(size))
 
 
 def test_a_hessian_needs_one_number():

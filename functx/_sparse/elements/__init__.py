@@ -11,5 +11,6 @@ their indices (`layout`), once, and on their numbers (`assembly`), each time.
 """
 
 from functx._sparse.elements.choice import by_elements
+from functx._sparse.elements.costs import Use
 
-__all__ = ["by_elements"]
+__all__ = ["Use", "by_elements"]

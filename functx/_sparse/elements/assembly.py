@@ -66,6 +66,8 @@ def _products(
     start, *ends = [GradientEdge(nodes[at], output) for at, output in (value, *stage.blocks)]
 
     def seeds(chunk: slice) -> list[Tensor]:
+        if stage.products == 1:
+            return [torch.ones(1, *chain.shape(value), dtype=like.dtype, device=like.device)]
         rows = torch.arange(stage.products, device=like.device)
         units = (
             (rows[chunk, None] == rows).to(like.dtype).view(-1, stage.products // stride, 1, stride)

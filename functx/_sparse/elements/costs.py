@@ -3,7 +3,7 @@
 The constants are rough times on a CPU. They choose between two exact methods.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from functx._sparse.elements.chain import Chain
 from functx._sparse.elements.reading import Value
@@ -13,6 +13,9 @@ _NODE = 10_000  # to run a node of a backward pass, or to read one
 _INDEXED = 3  # for a number that is found by an index
 _LAYOUT = 50  # how many assemblies it costs to work out their indices
 
+# How a pattern is used: for one call, for many, or for many of a compiled function.
+Use: TypeAlias = Literal["once", "often", "compiled"]
+
 
 class Size(NamedTuple):
     """Of a Jacobian before it is summed: the paths from the input, and all their entries."""
@@ -21,22 +24,19 @@ class Size(NamedTuple):
     entries: float
 
 
-def cost_of_colors(chain: Chain, colors: int, nnz: int) -> float:
-    """The work of one product for each colour, through the whole graph."""
+def elements_pay(chain: Chain, colors: int, nnz: int, use: Use) -> bool:
+    """Whether the stages' products and their assembly take less than a product for each colour."""
+    start, node = (0, 0) if use == "compiled" else (_PASS, _NODE)
     values = list(chain.links)
-    return _PASS + _NODE * len(values) + colors * _work(chain, values) + _INDEXED * nnz
-
-
-def cost_of_elements(chain: Chain, once: bool) -> float:
-    """The work of the stages' products and their assembly, with its layout if it serves `once`."""
+    by_colors = start + node * len(values) + colors * _work(chain, values) + _INDEXED * nnz
     products = sum(
-        _PASS + _NODE * len(stage.inside) + stage.products * _work(chain, stage.inside)
+        start + node * len(stage.inside) + stage.products * _work(chain, stage.inside)
         for stage in chain.stages.values()
         if stage.products
     )
     paths, entries = expected_size(chain)
-    assembly = _NODE * paths + _INDEXED * entries
-    return _NODE * len(chain.links) + products + assembly * (_LAYOUT if once else 1)
+    assembly = (_NODE * paths + _INDEXED * entries) * (_LAYOUT if use == "once" else 1)
+    return start + node * len(values) + products + assembly < by_colors
 
 
 def expected_size(chain: Chain) -> Size:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from functx._core.memory import check_fits
 from functx._sparse.elements.axes import Axis, Shape
 from functx._sparse.elements.chain import Chain
 from functx._sparse.elements.reading import Value
@@ -155,6 +156,8 @@ def _product(left: Term, right: Term, inner: int, limit: float) -> Term:
     partners = counts[left.columns]
     if (total := int(partners.sum())) > limit:
         raise TooDenseError
+    what, fix = "the indices of this assembly", "call the transform outside torch.compile"
+    check_fits(64 * total, counts.device, what, fix)
     ours = torch.repeat_interleave(partners, output_size=total)
     offsets = (counts.cumsum(0) - counts)[left.columns] - (partners.cumsum(0) - partners)
     theirs = right.rows.argsort(stable=True)[offsets[ours] + torch.arange(total)]

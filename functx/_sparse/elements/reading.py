@@ -57,7 +57,9 @@ def read(y: Tensor, x: Tensor) -> Recording | None:
         # A custom Function may bear the name of one of torch's operations.
         known = name in RULES and not isinstance(node, torch.autograd.function.FunctionCtx)
         keys = RULES[name][1] if known else ()
-        arguments = tuple([_described(argument_of(node, key), found) for key in keys])
+        arguments = (
+            tuple([_described(argument_of(node, key), found) for key in keys]) if keys else ()
+        )
         operands = tuple([(numbers[n], nr) if n else None for n, nr in node.next_functions])
         shapes = tuple([tuple(map(int, result.shape)) for result in results])
         operations.append(Operation(name if known else node.name(), shapes, operands, arguments))

@@ -1,0 +1,91 @@
+"""Assembly by elements as steps of a compiled graph.
+
+The compiler's front end cannot read an autograd graph, but its back end can. Saying so loads the
+compiler, so this module is imported only while compiling. The products are compiled. Their sum
+needs the values of the indices, so it is an operator that runs as it is, and has no derivative.
+"""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functx._sparse.elements.assembly import blocks_of
+from functx._sparse.elements.chain import Chain
+from functx._sparse.elements.choice import Assembler, indices_of, remember
+from functx._sparse.elements.costs import elements_pay
+from functx._sparse.elements.reading import read
+from functx._sparse.plan import Plan
+from functx._torch.recording import Recorded
+
+# Each chain, and the cut of each of its index tensors.
+# By a digest that is the same in every process, since compiled code is cached on disk.
+_CHAINS: dict[str, tuple[Chain, list[int]]] = {}
+
+
+def by_elements_compiled(
+    call: Recorded, plan: Plan, chunk_size: int | None, eps: float | None
+) -> Tensor | None:
+    """What `by_elements` gives, for a call that nothing batches or differentiates."""
+    nnz = plan.rows.shape[0]
+    if _verdict(call.end, call.start, plan.count, nnz).shape[0] == 0:
+        return None
+    return _values(call.end, call.start, plan.handle, nnz, chunk_size, eps)
+
+
+@torch.compiler.allow_in_graph
+def _verdict(y: Tensor, x: Tensor, colors: int, nnz: int) -> Tensor:
+    """A tensor that is empty unless elements pay. The front end can branch on its shape."""
+    recording = read(y, x)
+    pays = recording is not None and elements_pay(Chain(recording.outline), colors, nnz, "compiled")
+    return torch.empty(int(pays))
+
+
+@torch.compiler.allow_in_graph
+def _values(
+    y: Tensor, x: Tensor, handle: Tensor, nnz: int, chunk_size: int | None, eps: float | None
+) -> Tensor:
+    recording = read(y, x)
+    assert recording is not None
+    chain = Chain(recording.outline)
+    digest = hashlib.sha256(repr(recording.outline).encode()).hexdigest()
+    indices = indices_of(chain, recording)
+    _CHAINS[digest] = chain, [cut for cut, xs in indices.items() for _ in xs]
+    with torch.no_grad():
+        blocks = blocks_of(chain, recording.nodes, chunk_size)
+    tensors = [index for xs in indices.values() for index in xs]
+    return torch.ops.functx.assemble(blocks, tensors, handle, digest, nnz, eps, x.dtype, x.device)
+
+
+def _assemble(
+    blocks: list[Tensor],
+    tensors: list[Tensor | None],
+    handle: Tensor,
+    digest: str,
+    nnz: int,
+    eps: float | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    (chain, cuts), plan = _CHAINS[digest], Plan.with_handle(handle)
+    assembler = plan.memory.get(digest) or remember(plan, digest, Assembler(chain, plan))
+    indices: dict[int, list[Tensor | None]] = {cut: [] for cut in sorted(chain.cuts)}
+    for cut, index in zip(cuts, tensors, strict=True):
+        indices[cut].append(index)
+    return assembler.values(blocks, assembler.layout(indices, dtype, device, False), eps).to(dtype)
+
+
+def _assemble_without_values(*arguments: Any) -> Tensor:
+    nnz, _, dtype, device = arguments[-4:]
+    return torch.empty(nnz, dtype=dtype, device=device)
+
+
+_LIBRARY = torch.library.Library("functx", "FRAGMENT")
+_LIBRARY.define(
+    "assemble(Tensor[] blocks, Tensor?[] indices, Tensor handle, str digest, SymInt nnz, "
+    "float? eps, ScalarType dtype, Device device) -> Tensor",
+    tags=[torch.Tag.cudagraph_unsafe],  # It compares indices on the host.
+)
+_LIBRARY.impl("assemble", _assemble, "CompositeExplicitAutograd")
+torch.library.register_fake("functx::assemble", _assemble_without_values, lib=_LIBRARY)

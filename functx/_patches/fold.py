@@ -1,13 +1,31 @@
 """From patches back to the tensor that they tile."""
 
+import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from functx._core.checks import TensorLike, as_tensor, describe, is_inexact
-from functx._patches.geometry import Ints, Padding, as_shape, axes_of, resolve_dims
-from functx._patches.kernels import crop, overlap_add
-from functx._patches.windows import Blend, check_window
+from functx._core.casting import cast
+from functx._core.checks import TensorLike, accumulation_dtype, as_tensor, describe, is_inexact
+from functx._patches.geometry import (
+    Axis,
+    Ints,
+    Padding,
+    as_shape,
+    axes_of,
+    padded_shape,
+    patches_shape,
+    resolve_dims,
+)
+from functx._patches.kernels import check_extents_fit, crop, overlap_add
+from functx._patches.windows import Blend, check_window, divided, weights_of
+from functx._torch.questions import only_autograd
+
+_SMALL = 2**14
+_MOST_REMEMBERED = 256
+_CHECKED: dict[tuple[Any, ...], tuple[list[Axis], "_Layout"]] = {}
 
 
 def fold(
@@ -54,30 +72,77 @@ def fold(
         raise ValueError(f'reduce must be "sum" or "mean", got {describe(reduce)}')
     if window is not None and reduce == "sum":
         raise ValueError('window weights a mean, but reduce is "sum"; pass reduce="mean"')
-    patches, shape = as_tensor(patches, "patches"), as_shape(shape)
+    patches = as_tensor(patches, "patches")
     if not is_inexact(patches.dtype):
         if reduce == "mean":
             raise TypeError(f'reduce="mean" needs floats, got {describe(patches)}; use .float()')
         patches = patches.long()
+    geometry = shape, dim, step, dilation, padding
+    if only_autograd(patches) and not torch.jit.is_tracing() and patches.numel() < _SMALL:
+        axes, layout = _remembered(patches, geometry)
+    else:
+        axes, layout = _checked_axes(patches, *geometry), None
+    if window is not None:
+        check_window(window, [axis.size for axis in axes])
+
+    if reduce == "sum":
+        x = crop(overlap_add(patches, axes) if layout is None else layout.add(patches), axes)
+    elif layout is None:
+        x = Blend(window, axes, patches).share(patches, axes, [0] * len(axes), [1] * len(axes))
+    else:
+        weights = weights_of(window, axes, patches).expand(patches.shape)
+        x = crop(divided(layout.add(patches * weights), layout.add(weights), window), axes)
+    return cast(x, patches.dtype).contiguous()
+
+
+def _checked_axes(
+    patches: Tensor, shape: Sequence[int], dim: Ints, step: Ints, dilation: Ints, padding: Padding
+) -> list[Axis]:
+    shape = as_shape(shape)
     dims = resolve_dims(dim, len(shape), of="shape")
     if patches.ndim != len(shape) + len(dims):
         raise ValueError(
             f"patches must have {len(shape) + len(dims)} dims, those of shape {tuple(shape)} and "
             f"one more for each in dim={dim}, got {describe(patches)}; pass the whole shape"
         )
-    sizes = list(patches.shape[len(shape) :])
-    axes = axes_of(shape, dim, sizes, step, dilation, padding)
-    wanted = [*shape, *sizes]
-    for axis in axes:
-        wanted[axis.dim] = axis.patches
-    if list(patches.shape) != wanted:
+    axes = axes_of(shape, dim, list(patches.shape[len(shape) :]), step, dilation, padding)
+    if list(patches.shape) != (wanted := patches_shape(shape, axes)):
         raise ValueError(
             f"patches must have shape {tuple(wanted)} to tile shape {tuple(shape)}, got "
             f"{describe(patches)}; pass the step, dilation and padding that unfold was given"
         )
-    if reduce == "sum":
-        return crop(overlap_add(patches, axes), axes).to(patches.dtype).contiguous()
+    check_extents_fit(shape, axes, patches, "the result", "use a smaller shape and step")
+    return axes
 
-    check_window(window, sizes)
-    mean = Blend(window, axes, patches).share(patches, axes, [0] * len(axes), [1] * len(axes))
-    return mean.to(patches.dtype).contiguous()
+
+class _Layout(NamedTuple):
+    """The padded shape of a small result, and the strides that view it as patches."""
+
+    extents: list[int]
+    strides: tuple[int, ...]
+
+    def add(self, patches: Tensor) -> Tensor:
+        """`overlap_add` in the fewest calls: one scatter, through an index of every element."""
+        count, flat = math.prod(self.extents), patches.flatten()
+        index = torch.arange(count, device=flat.device).as_strided(patches.shape, self.strides)
+        flat = cast(flat, accumulation_dtype(flat.dtype))
+        return flat.new_zeros(count).scatter_add(0, index.flatten(), flat).view(self.extents)
+
+
+def _remembered(patches: Tensor, geometry: tuple[Any, ...]) -> tuple[list[Axis], _Layout | None]:
+    """The checks of a small call cost many times its sum, so each geometry is checked once."""
+    key = patches.shape, repr(geometry)  # As a tuple, it would take True and 1.0 for 1.
+    if (known := _CHECKED.get(key)) is not None:
+        return known
+    axes = _checked_axes(patches, *geometry)
+    extents = padded_shape(patches.shape[: patches.ndim - len(axes)], axes)
+    if math.prod(extents) >= 4 * _SMALL:
+        return axes, None
+    strides = [math.prod(extents[d + 1 :]) for d in range(len(extents))]
+    for axis in axes:
+        strides.append(strides[axis.dim] * axis.dilation)
+        strides[axis.dim] *= axis.step
+    if len(_CHECKED) >= _MOST_REMEMBERED:
+        _CHECKED.clear()
+    known = _CHECKED[key] = axes, _Layout(extents, tuple(strides))
+    return known

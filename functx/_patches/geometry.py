@@ -113,8 +113,23 @@ def axes_of(
     return axes
 
 
+def padded_shape(shape: Sequence[int], axes: Sequence[Axis]) -> list[int]:
+    extents = list(shape)
+    for axis in axes:
+        extents[axis.dim] = axis.padded
+    return extents
+
+
+def patches_shape(shape: Sequence[int], axes: Sequence[Axis]) -> list[int]:
+    """The shape of what `unfold` returns."""
+    extents = [*shape, *[axis.size for axis in axes]]
+    for axis in axes:
+        extents[axis.dim] = axis.patches
+    return extents
+
+
 def _is_sequence(value: object) -> bool:
-    return isinstance(value, tuple | list | range)
+    return isinstance(value, (tuple, list, range))
 
 
 def entries(dim: Any) -> list[Any]:

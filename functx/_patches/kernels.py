@@ -16,8 +16,9 @@ from torch import Tensor
 
 from functx._core.checks import accumulation_dtype
 from functx._core.memory import check_fits, on_huge_pages
-from functx._patches.geometry import Axis
-from functx._torch.questions import may_be_differentiated, only_autograd
+from functx._core.opaque import compiles_for_autograd, define_opaque
+from functx._patches.geometry import Axis, padded_shape, patches_shape
+from functx._torch.questions import is_plain, may_be_differentiated, only_autograd
 from functx._torch.running import is_traced
 
 _LONG_RUN = 4  # Reading a view of shorter runs of adjacent elements costs more than a copy does.
@@ -44,10 +45,8 @@ def check_extents_fit(
     shape: Sequence[int], axes: Sequence[Axis], like: Tensor, what: str, fix: str
 ) -> None:
     """Refuse a tensor `like` another, of `shape` with its `axes` padded, that cannot be held."""
-    extents = list(shape)
-    for axis in axes:
-        extents[axis.dim] = axis.padded
-    check_fits(math.prod(extents) * like.element_size(), like.device, what, fix, [like])
+    needed = math.prod(padded_shape(shape, axes)) * like.element_size()
+    check_fits(needed, like.device, what, fix, [like])
 
 
 def crop(x: Tensor, axes: Sequence[Axis]) -> Tensor:
@@ -77,6 +76,8 @@ def extract(x: Tensor, axes: Sequence[Axis]) -> Tensor:
     if may_be_differentiated(x):
         if only_autograd(x):
             return _Extract.apply(x, axes, short)
+        if compiles_for_autograd(x):
+            return torch.ops.functx.extract(x, _as_ints(axes))
         return _gather(x.to(accumulation_dtype(x.dtype)), axes).to(x.dtype)
     # Small blocks are nearly always flattened next, which would copy the view at a higher cost.
     block = len(axes) > 1 and all(axis.size < _LONG_RUN for axis in axes)
@@ -91,6 +92,12 @@ def overlap_add(patches: Tensor, axes: Sequence[Axis]) -> Tensor:
         return patches
     if all(_is_tiled_exactly(axis) for axis in axes):
         return _side_by_side(patches, axes)
+    if compiles_for_autograd(patches):
+        return torch.ops.functx.overlap_add(patches, _as_ints(axes))
+    return _add_overlapping(patches, axes)
+
+
+def _add_overlapping(patches: Tensor, axes: Sequence[Axis]) -> Tensor:
     if _has_long_runs(patches, axes):
         return _add_disjoint_groups(patches, axes)
     ordered = _in_order(axes)
@@ -134,11 +141,9 @@ def _is_tiled_exactly(axis: Axis) -> bool:
 
 def _side_by_side(patches: Tensor, axes: Sequence[Axis]) -> Tensor:
     ndim = patches.ndim - len(axes)
-    order, shape = [], list(patches.shape[:ndim])
+    order, shape = [], padded_shape(patches.shape[:ndim], axes)
     for d in range(ndim):
         order += [d, *[ndim + at for at, axis in enumerate(axes) if axis.dim == d]]
-    for axis in axes:
-        shape[axis.dim] = axis.padded
     return patches.permute(order).clone(memory_format=torch.contiguous_format).view(shape)
 
 
@@ -153,19 +158,18 @@ def _has_long_runs(patches: Tensor, axes: Sequence[Axis]) -> bool:
 
 def _add_disjoint_groups(patches: Tensor, axes: Sequence[Axis]) -> Tensor:
     """Patches that are `overlap` positions apart do not meet, so they can be added at once."""
-    shape = list(patches.shape[: -len(axes)])
-    for axis in axes:
-        shape[axis.dim] = axis.padded
-    x = patches.new_zeros(shape)
-    places, group = _view(x, axes), [slice(None)] * len(shape)
+    x = patches.new_zeros(padded_shape(patches.shape[: -len(axes)], axes))
+    windows, group = _view(x, axes), [slice(None)] * x.ndim
     for firsts in itertools.product(*[range(axis.overlap) for axis in axes]):
         for axis, first in zip(axes, firsts, strict=True):
             group[axis.dim] = slice(first, None, axis.overlap)
-        places[tuple(group)].add_(patches[tuple(group)])
+        windows[tuple(group)].add_(patches[tuple(group)])
     return x
 
 
 def _gather(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    needed = math.prod(patches_shape(x.shape, axes)) * x.element_size()
+    check_fits(needed, x.device, "the patches", "use a larger step, or a smaller size", [x])
     ordered = _in_order(axes)
     dims, others = [axis.dim for axis in ordered], x.ndim - len(axes)
     trailing = list(range(others, x.ndim))
@@ -179,7 +183,7 @@ def _gather(x: Tensor, axes: Sequence[Axis]) -> Tensor:
     else:
         source, index = source.flatten(others), _index(axes, x)
     index = index.flatten().expand(*source.shape[:-1], -1)
-    if only_autograd(x) and type(x) is Tensor and not may_be_differentiated(x):
+    if only_autograd(x) and is_plain(x) and not may_be_differentiated(x):
         patches = torch.gather(source, -1, index, out=on_huge_pages(x.new_empty(index.shape)))
     else:
         patches = source.gather(-1, index)
@@ -242,3 +246,39 @@ def _band(axes: Sequence[Axis]) -> list[Axis]:
     """`axes` within one band, where the first holds a single patch."""
     first = _in_order(axes)[0].dim
     return [Axis(a.dim, a.size, a.size, 1, 1, 0, 0) if a.dim == first else a for a in axes]
+
+
+# The compiler's own code for a scatter spends most of its time on the index. As opaque operators,
+# the two maps keep their kernels, and each is the other's backward rule.
+
+
+def _as_ints(axes: Sequence[Axis]) -> list[int]:
+    return [field for axis in axes for field in axis]
+
+
+def _as_axes(ints: list[int]) -> list[Axis]:
+    count = len(Axis._fields)
+    return [Axis(*ints[at : at + count]) for at in range(0, len(ints), count)]
+
+
+def _copy_of_patches(x: Tensor, ints: list[int]) -> Tensor:
+    axes = _as_axes(ints)
+    if _in_order(axes)[-1].size < 16 and axes == _in_order(axes) and axes[-1].dim == x.ndim - 1:
+        return _gather(x.detach(), axes)
+    return _view(x, axes).clone(memory_format=torch.contiguous_format)
+
+
+define_opaque(
+    "extract(Tensor x, SymInt[] axes) -> Tensor",
+    _copy_of_patches,
+    lambda x, ints: patches_shape(x.shape, _as_axes(ints)),
+    lambda ctx, cotangent: (overlap_add(cotangent, _as_axes(ctx.ints)).to(cotangent.dtype), None),
+    lambda ctx, inputs, output: setattr(ctx, "ints", inputs[1]),
+)
+define_opaque(
+    "overlap_add(Tensor patches, SymInt[] axes) -> Tensor",
+    lambda patches, ints: _add_overlapping(patches.detach(), _as_axes(ints)),
+    lambda patches, ints: padded_shape(patches.shape[: -len(_as_axes(ints))], _as_axes(ints)),
+    lambda ctx, cotangent: (torch.ops.functx.extract(cotangent, ctx.ints), None),
+    lambda ctx, inputs, output: setattr(ctx, "ints", inputs[1]),
+)

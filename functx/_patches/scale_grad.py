@@ -34,6 +34,8 @@ def scale_grad(x: TensorLike, /, scale: TensorLike) -> Tensor:
             finite, or is negative where `x` is infinite.
     """
     x = as_tensor(x, "x")
+    if isinstance(scale, (int, float)) and only_autograd(x):
+        return _RescaleBackward.apply(x, float(scale), False) if may_be_differentiated(x) else x
     scale = as_real(scale, "scale", x).detach()
     pairs = zip(scale.shape[::-1], x.shape[::-1], strict=False)
     if scale.ndim > x.ndim or any(a != b and a != 1 for a, b in pairs):
@@ -46,8 +48,8 @@ def scale_grad(x: TensorLike, /, scale: TensorLike) -> Tensor:
 
 def rescaled(x: Tensor, scale: Tensor, may_alias: bool = False) -> Tensor:
     """`scale_grad` for a `scale` that is checked, detached and of full precision."""
-    if may_alias and only_autograd(x):
-        return _RescaleView.apply(x, scale)
+    if only_autograd(x):
+        return _RescaleBackward.apply(x, scale, may_alias)
     if is_traced() or any(t.kind == "Functionalize" for t in running_transforms()):
         if x.is_complex():
             return torch.complex(_by_arithmetic(x.real, scale), _by_arithmetic(x.imag, scale))
@@ -101,13 +103,23 @@ class _Rescale(torch.autograd.Function):
         return _Rescale.apply(x, scale), 0
 
 
-class _RescaleView(_Rescale):
-    """Spares the copy. torch then refuses writes to the result, and a tangent that is no view."""
+class _RescaleBackward(torch.autograd.Function):
+    """For plain reverse mode. Without `setup_context`, a Function is several times cheaper to call.
+
+    `alias` spares the copy, and torch then refuses writes to the result.
+    """
 
     @staticmethod
-    def forward(x: Tensor, scale: Tensor) -> Tensor:
-        return x.view_as(x)
+    def forward(ctx: Any, x: Tensor, scale: Tensor | float, alias: bool) -> Tensor:
+        ctx.number = None if isinstance(scale, Tensor) else scale
+        ctx.save_for_backward(scale if ctx.number is None else None)
+        return x.view_as(x) if alias else x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
+        scale = ctx.saved_tensors[0] if ctx.number is None else ctx.number
+        return _times(cotangent, scale), None, None
 
 
-def _times(x: Tensor, scale: Tensor) -> Tensor:
+def _times(x: Tensor, scale: Tensor | float) -> Tensor:
     return (x.to(accumulation_dtype(x.dtype)) * scale).to(x.dtype)

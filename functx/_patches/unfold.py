@@ -1,11 +1,13 @@
 """Patches of a tensor, and how often each element is in one."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from functx._core.checks import TensorLike, as_tensor
+from functx._core.memory import check_fits
 from functx._patches.geometry import Axis, Ints, Padding, as_shape, axes_of
 from functx._patches.kernels import extract, pad, widened
 from functx._patches.numbers import factor_dtype
@@ -117,6 +119,8 @@ def patch_counts(
 def _counts(axes: Sequence[Axis], ndim: int, mode: str, device: torch.device | None) -> Tensor:
     """The outer product of the counts along each axis."""
     counts = torch.ones([1] * ndim, dtype=torch.int64, device=device)
+    cells = max([math.prod([axis.extent for axis in axes]), *[axis.padded for axis in axes]])
+    check_fits(8 * cells, counts.device, "the counts", "use a smaller shape, or less padding")
     for axis in axes:
         counts = counts * axis.counts(mode, device).view(axis.extent, *[1] * (ndim - 1 - axis.dim))
     return counts

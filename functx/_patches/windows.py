@@ -29,34 +29,53 @@ def check_window(window: TensorLike | str | None, *allowed: Sequence[int]) -> No
             )
 
 
+def weights_of(window: TensorLike | str | None, axes: Sequence[Axis], like: Tensor) -> Tensor:
+    """The weights of one patch, as a factor for `like`."""
+    if _is_given(window):
+        weights = as_real(window, "window", like)
+        bad = ~(weights.isfinite() & (weights >= 0))
+        message = "window must hold finite weights of at least 0, got {value}"
+        return _resampled(checked(weights, bad, weights, message), axes)
+    sizes = [axis.size for axis in axes]
+    weights = torch.ones(sizes, dtype=factor_dtype(like), device=like.device)
+    for at, size in enumerate(sizes if window else []):
+        weights = weights * _profile(window, size, like).view(size, *[1] * (len(axes) - 1 - at))
+    return weights
+
+
+def divided(sums: Tensor, total: Tensor, window: TensorLike | str | None) -> Tensor:
+    """`sums / total`, or 0 where there is no weight."""
+    bare = total == 0
+    mean = sums / total.masked_fill(bare, 1)
+    return mean.masked_fill(bare, 0) if _is_given(window) else mean  # 0 × inf may be in the sum.
+
+
+def _is_given(window: TensorLike | str | None) -> bool:
+    """Whether the weights are the caller's, and so may be 0."""
+    return not (window is None or isinstance(window, str))
+
+
 class Blend:
     """Takes the weighted mean of overlapping patches, for all of them or for a box of them.
 
     Attributes:
         weights: Shaped like a patch, or None where they make no difference.
-        may_vanish: Whether the weights are the caller's, and so may be 0.
         tables: The factors of each element's total weight, with the axes that each one spans. A
             named window is an outer product, and so is its total.
     """
 
     def __init__(self, window: TensorLike | str | None, axes: Sequence[Axis], like: Tensor) -> None:
-        self.axes, self.may_vanish = axes, not (window is None or isinstance(window, str))
-        self.uniform = window is None
+        self.axes, self.window = axes, window
         self.weights: Tensor | None = None
-        self.tables: list[tuple[list[int], Tensor]] = []
-        if self.may_vanish:
-            weights = as_real(window, "window", like)
-            bad = ~(weights.isfinite() & (weights >= 0))
-            message = "window must hold finite weights of at least 0, got {value}"
-            self.weights = _resampled(checked(weights, bad, weights, message), axes)
+        if _is_given(window):
+            self.weights = weights_of(window, axes, like)
             self.tables = [(list(range(len(axes))), _table(self.weights, axes))]
         elif any(axis.overlap > 1 for axis in axes):
-            weights = torch.ones((), dtype=factor_dtype(like), device=like.device)
-            for at, axis in enumerate(axes):
-                profile = _profile(window, axis.size, like)
-                self.tables.append(([at], _table(profile, [axis])))
-                weights = weights[..., None] * profile
-            self.weights = weights
+            self.weights = weights_of(window, axes, like)
+            self.tables = [
+                ([at], _table(_profile(window, axis.size, like), [axis]))
+                for at, axis in enumerate(axes)
+            ]
 
     def share(
         self, patches: Tensor, box: Sequence[Axis], firsts: Sequence[int], merged: Sequence[int]
@@ -67,7 +86,7 @@ class Blend:
         """
         if self.weights is None:
             return crop(overlap_add(patches, box), box)
-        if not self.uniform or any(count > 1 for count in merged):
+        if self.window is not None or any(count > 1 for count in merged):
             weights = self.weights
             for d, axis in enumerate(self.axes):
                 weights = _added_up(weights, d, axis, merged[d]) if merged[d] > 1 else weights
@@ -82,9 +101,7 @@ class Blend:
                 table = take(table, d, _in_table(position, self.axes[at]))
             table = table[(...,) + (None,) * (x.ndim - len(spanned))]
             total = total * table.movedim(list(range(len(spanned))), [box[a].dim for a in spanned])
-        bare = total == 0
-        x = x / total.masked_fill(bare, 1)
-        return x.masked_fill(bare, 0) if self.may_vanish else x
+        return divided(x, total, self.window)
 
 
 def _profile(name: str | None, size: int, like: Tensor) -> Tensor:

@@ -1,23 +1,14 @@
 """A batched, differentiable `torch.bincount`."""
 
-from contextlib import suppress
-
 import torch
 from torch import Tensor
 
-from functx._core.checks import (
-    TensorLike,
-    accumulation_dtype,
-    as_indices,
-    as_int,
-    as_tensor,
-    describe,
-)
-from functx._segments.arguments import Names, partition, sum_dtype
-from functx._segments.segments import Segments, ones_for
-from functx._torch.running import is_traced
+from functx._core.casting import cast
+from functx._core.checks import TensorLike, as_indices, as_int, as_tensor, describe
+from functx._segments.arguments import names_for, partition, sum_dtype, widened
+from functx._segments.segments import ones_for
 
-_NAMES = Names(ids="input", size="length")
+_NAMES = names_for(ids="input", size="length")
 
 
 def bincount(
@@ -72,26 +63,17 @@ def bincount(
     else:
         weights = as_tensor(weights, "weights", ids.device, dtype)
         dtype = sum_dtype(weights.dtype, dtype)
-        ids, terms = _broadcast(ids, weights.to(dtype).to(accumulation_dtype(dtype)), weights)
-    if length is not None and ignore_index is None and _kernel_checks_ids(terms, length):
-        with suppress(RuntimeError, IndexError):  # `partition` then says what is wrong.
-            return Segments(ids, length, terms.ndim - 1).sum(terms).to(dtype)
+        ids, terms = _broadcast(ids, widened(weights, dtype), weights)
     bins, ignored = partition(terms, ids, terms.ndim - 1, length, ignore_index, _NAMES, minlength)
     sums = bins.sum(terms)
-    return (sums if ignored is None else sums[..., :-1].contiguous()).to(dtype)
-
-
-def _kernel_checks_ids(terms: Tensor, length: int) -> bool:
-    """Whether a pass over the ids can be spared: on the CPU, `scatter_add` raises for a bad one.
-
-    With no more bins than ids, the size of the result needs no check either.
-    """
-    return not is_traced() and terms.is_cpu and terms.numel() > 0 and 0 < length <= terms.shape[-1]
+    return cast(sums if ignored is None else sums[..., :-1].contiguous(), dtype)
 
 
 def _broadcast(ids: Tensor, terms: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """`ids` and `terms` at one shape, except that 1-D ids stay so."""
     terms = terms if terms.ndim else terms.unsqueeze(0)
+    if ids.shape == terms.shape:
+        return ids, terms
     leading = zip(ids.shape[-2::-1], terms.shape[-2::-1], strict=False)
     if ids.shape[-1] != terms.shape[-1] or any(a != b and a != 1 and b != 1 for a, b in leading):
         raise ValueError(

@@ -1,14 +1,13 @@
 """The logsumexp and softmax of each segment."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from functx._segments.extrema import best
+from functx._segments.rules import Rule
 from functx._segments.segments import Segments
-from functx._torch.questions import only_autograd
 
 # Within this, `exp` is a normal float32 number, and so is the sum of any count of them.
 _MODEST = 40
@@ -24,8 +23,8 @@ def logsumexp(x: Tensor, segments: Segments) -> Tensor:
 
 def softmax(x: Tensor, segments: Segments) -> Tensor:
     """0 throughout a segment that holds only `-inf`."""
-    if only_autograd(x):
-        return _SoftmaxInPlace.apply(x, *segments)
+    if segments.by_rules:
+        return _SOFTMAX.apply(x, segments)
     shift, void = _shift(x, segments)
     terms = (x - segments.spread(shift)).exp()
     return terms / segments.spread(segments.sum(terms) + void)
@@ -46,30 +45,21 @@ def _needs_no_shift(x: Tensor) -> bool:
     return float(low) >= -_MODEST and float(high) <= _MODEST
 
 
-class _SoftmaxInPlace(torch.autograd.Function):
-    """The same in two buffers each way, keeping only the result for the backward pass."""
+def _softmax_in_place(x: Tensor, segments: Segments) -> Tensor:
+    if _needs_no_shift(x):
+        y = x.contiguous().exp()
+        return y.div_(segments.spread(segments.sum(y)))
+    shift, void = _shift(x, segments)
+    y = segments.spread(-shift).add_(x).exp_()
+    return y.div_(segments.spread(segments.sum(y) + void))
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, ids: Tensor, size: int, dim: int) -> Tensor:
-        x, segments = x.detach(), Segments(ids, size, dim)
-        if _needs_no_shift(x):
-            y = x.contiguous().exp()
-            totals = segments.sum(y)
-        else:
-            shift, void = _shift(x, segments)
-            y = segments.spread(-shift).add_(x).exp_()
-            totals = segments.sum(y) + void
-        y.div_(segments.spread(totals))
-        ctx.save_for_backward(y, ids)
-        ctx.layout = size, dim
-        return y
 
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        y, ids = ctx.saved_tensors
-        segments = Segments(ids, *ctx.layout)
-        weighted = cotangent * y
-        totals = segments.spread(segments.sum(weighted))
-        if torch.is_grad_enabled() or not only_autograd(cotangent):
-            return weighted - y * totals, None, None, None
-        return weighted.sub_(totals.mul_(y)), None, None, None
+def _softmax_vjp(cotangent: Tensor, segments: Segments, y: Tensor) -> Tensor:
+    weighted = cotangent * y
+    totals = segments.spread(segments.sum(weighted))
+    if torch.is_grad_enabled() or not segments.by_rules:
+        return weighted - y * totals
+    return weighted.addcmul_(totals, y, value=-1)
+
+
+_SOFTMAX = Rule("softmax", _softmax_in_place, _softmax_vjp, reads="y", per_entry=True)

@@ -1,14 +1,16 @@
 """The largest and smallest entry of each segment, and where it is."""
 
 import math
-from typing import Any, Literal, TypeAlias
+from functools import partial
+from typing import Literal, TypeAlias, get_args
 
 import torch
 from torch import Tensor
 
-from functx._segments.segments import Segments
-from functx._torch.questions import may_be_differentiated, only_autograd
-from functx._torch.running import is_traced, running_transforms
+from functx._segments.rules import Rule
+from functx._segments.segments import SMALL, Segments
+from functx._torch.questions import can_read_values, may_be_differentiated
+from functx._torch.running import running_transforms
 from functx._torch.wrappers import is_batched
 
 Which: TypeAlias = Literal["amax", "amin"]
@@ -27,18 +29,23 @@ def worst(dtype: torch.dtype, which: Which) -> float:
 
 def best(x: Tensor, segments: Segments, which: Which = "amax") -> Tensor:
     """The extreme of each segment, with no derivative."""
-    return segments.reduce_values(x, which, worst(x.dtype, which))
+    if segments.by_rules:
+        return _EXTREME[which].apply(x.detach(), segments)
+    return _values(which, x, segments)
 
 
 def extreme(x: Tensor, segments: Segments, which: Which) -> Tensor:
     """The extreme of each segment, with the derivative of the mean of the entries that reach it."""
-    top = best(x, segments, which)
+    if segments.by_rules:
+        return _EXTREME[which].apply(x, segments)
+    top = _values(which, x, segments)
     if not may_be_differentiated(x):
         return top
-    if _has_few_winners(x, segments):
-        return _from_winners_alone(x, segments, top, which)
-    if only_autograd(x) and not (x.is_meta or top.isnan().any()):
-        return _SharedAmongWinners.apply(x, top, *segments)
+    if _shapes_may_vary(x, segments.ids) and _has_few_winners(x, segments):
+        at, bins = _few_winners(x.detach(), segments, top, which)
+        winners = Segments(bins, top.numel(), 0, "", False)
+        offsets = winners.spread(_finite(top).flatten()) - x.flatten().gather(0, at)
+        return _mean_of_winners(top.flatten(), winners.sum(offsets), winners.counts(1)).view_as(top)
     rivals = segments.spread(top)
     lost = _loses(x, rivals, which)
     wins = torch.where(lost, 0, x.new_ones(()))
@@ -48,68 +55,86 @@ def extreme(x: Tensor, segments: Segments, which: Which) -> Tensor:
 
 def position(x: Tensor, segments: Segments, which: Which) -> Tensor:
     """The first position along `dim` of each extreme, or -1. As in torch, a NaN beats all."""
-    x, length = x.detach(), x.shape[segments.dim]
+    x, length = x.detach(), segments.length()
     won = (x == segments.spread(best(x, segments, which))) | x.isnan()
-    along = torch.arange(length, device=x.device).view(length, *[1] * (x.ndim - 1 - segments.dim))
-    first = segments.reduce_values(torch.where(won, along, length), "amin", length)
-    return torch.where(first == length, -1, first)
+    dtype = torch.int32 if length < 2**31 else torch.int64  # MPS may lack a minimum of int64.
+    along = segments.aligned(torch.arange(length, dtype=dtype, device=x.device), x.ndim)
+    first = best(torch.where(won, along, length), segments, "amin").long()
+    return torch.where(first >= length, -1, first)
+
+
+def _values(which: Which, x: Tensor, segments: Segments) -> Tensor:
+    return segments.scatter(x, which, worst(x.dtype, which))
 
 
 def _mean_of_winners(top: Tensor, offsets: Tensor, winners: Tensor) -> Tensor:
     """`top` again, bit for bit, from the summed distances of its winners below `_finite(top)`."""
-    # Every entry ties with a NaN, and gets a NaN gradient as it does from `amax`.
-    share = torch.where(top.isnan(), top, winners.clamp(min=1))
-    return torch.where(winners == 0, top, _finite(top) - offsets / share)
+    return torch.where(winners == 0, top, _finite(top) - offsets / _sharers(top, winners))
+
+
+def _sharers(top: Tensor, winners: Tensor) -> Tensor:
+    """Every entry ties with a NaN, and gets a NaN gradient as it does from `amax`."""
+    return torch.where(top.isnan(), top, winners.clamp(min=1))
 
 
 def _finite(top: Tensor) -> Tensor:
     return top.nan_to_num(0.0, 0.0, 0.0)
 
 
-class _SharedAmongWinners(torch.autograd.Function):
-    """`top`, which holds no NaN, with the derivative of `extreme` in vectorised passes alone."""
+def _keep_winners(which: Which, segments: Segments, x: Tensor, top: Tensor) -> tuple[Tensor, ...]:
+    """How many share each extreme; and a mask of the winners, or their positions and bins."""
+    x, top = x.detach(), top.detach()
+    if _has_few_winners(x, segments):
+        at, bins = _few_winners(x, segments, top, which)
+        return _sharers(top, torch.bincount(bins, minlength=top.numel()).view_as(top)), at, bins
+    rivals = segments.spread(top)
+    if x.is_cpu and not math.isnan(top.sum()):
+        wins = rivals.eq_(x)  # With a float result the comparison is vectorised.
+        return segments.sum(wins).clamp_(min=1), wins
+    wins = (~_loses(x, rivals, which)).to(x.dtype)
+    return _sharers(top, segments.sum(wins)), wins
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, top: Tensor, ids: Tensor, size: int, dim: int) -> Tensor:
-        segments = Segments(ids, size, dim)
-        wins = segments.spread(top).eq_(x)  # ones and zeros, as floats
-        ctx.save_for_backward(wins, segments.sum(wins).clamp(min=1), ids)
-        ctx.layout = size, dim
-        return top.clone()
 
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        wins, winners, ids = ctx.saved_tensors
-        shares = Segments(ids, *ctx.layout).spread(cotangent / winners)
-        # This is `where(wins > 0, shares, 0)`. A product would give the losers 0 × inf.
-        return torch.ops.aten.threshold_backward(shares, wins, 0), *[None] * 4
+def _vjp(
+    cotangent: Tensor, segments: Segments, sharers: Tensor, wins: Tensor, bins: Tensor | None = None
+) -> Tensor:
+    shares = cotangent / sharers
+    if bins is None:  # This is `where(wins > 0, ...)`. A product would give the losers 0 × inf.
+        return torch.ops.aten.threshold_backward(segments.spread(shares), wins, 0)
+    shape = segments.shape(shares, segments.length())
+    zeros = shares.new_zeros(math.prod(shape))
+    return zeros.scatter_(0, wins, shares.reshape(-1).gather(0, bins)).view(shape)
+
+
+_EXTREME = {
+    which: Rule(which, partial(_values, which), _vjp, "xy", partial(_keep_winners, which))
+    for which in get_args(Which)
+}
 
 
 def _has_few_winners(x: Tensor, segments: Segments) -> bool:
-    """Whether segments are long on average, and a shape may depend on the values."""
-    return (
-        not is_traced()
-        and x.shape[segments.dim] >= _BLOCK * segments.size
-        and x.numel() > 0
-        and not (x.is_meta or is_batched(x) or is_batched(segments.ids))
-        and all(transform.kind != "Functionalize" for transform in running_transforms())
-    )
+    """Whether segments are so long, on average, that a list of the winners beats a mask."""
+    return x.is_cpu and x.numel() >= SMALL and segments.length() >= _BLOCK * segments.size
 
 
-def _from_winners_alone(x: Tensor, segments: Segments, top: Tensor, which: Which) -> Tensor:
-    """`extreme`, differentiated through only the entries that reach `top`."""
+def _shapes_may_vary(*tensors: Tensor) -> bool:
+    """Whether a shape may depend on the values of `tensors`."""
+    if torch.jit.is_tracing() or not can_read_values(*tensors) or any(map(is_batched, tensors)):
+        return False
+    return all(transform.kind != "Functionalize" for transform in running_transforms())
+
+
+def _few_winners(x: Tensor, segments: Segments, top: Tensor, which: Which) -> tuple[Tensor, Tensor]:
+    """The flat positions in `x` that reach their extreme, and those of the extremes in `top`."""
     flat, top_of = x.flatten(), top.flatten()
-    at = _contenders(flat.detach(), top_of, which)
+    at = _contenders(flat, top_of, which)
     if at is None:
         at = _winners(x, segments, top, which)
-
-    length, inner = x.shape[segments.dim], math.prod(x.shape[segments.dim + 1 :])
+    length, inner = segments.length(), math.prod(x.shape[segments.dim + 1 :])
     ids = segments.ids[at // inner % length] if segments.ids.ndim == 1 else segments.ids.take(at)
     bins = (at // (length * inner) * segments.size + ids) * inner + at % inner
-    won = ~_loses(flat.detach()[at], top_of[bins], which)
-    winners = Segments(bins[won], top.numel(), 0)
-    offsets = winners.spread(_finite(top_of)) - flat.gather(0, at[won])
-    return _mean_of_winners(top_of, winners.sum(offsets), winners.counts(1)).view(top.shape)
+    won = ~_loses(flat[at], top_of[bins], which)
+    return at[won], bins[won]
 
 
 def _contenders(flat: Tensor, top: Tensor, which: Which) -> Tensor | None:
@@ -126,10 +151,10 @@ def _contenders(flat: Tensor, top: Tensor, which: Which) -> Tensor | None:
 def _winners(x: Tensor, segments: Segments, top: Tensor, which: Which) -> Tensor:
     """The flat positions that reach the extreme of their own segment."""
     lost = segments.spread(top).contiguous()
-    if running_transforms():  # Not every transform has a rule for comparing in place.
+    if segments.by_rules:  # With a float result the comparison is vectorised.
+        lost = lost.gt_(x) if which == "amax" else lost.lt_(x)
+    else:  # Not every transform has a rule for comparing in place.
         lost = _loses(x, lost, which).contiguous()
-    else:  # With a float result the comparison is vectorised.
-        lost = lost.gt_(x.detach()) if which == "amax" else lost.lt_(x.detach())
     return _reaching(lost.view(-1), 0, "amin")
 
 

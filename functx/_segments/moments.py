@@ -32,7 +32,7 @@ def variance(x: Tensor, segments: Segments, correction: float) -> Tensor:
 def deviation(x: Tensor, segments: Segments, correction: float) -> Tensor:
     """The root of `variance`, with a derivative of 0 where that is 0."""
     # Dividing by a power of two is exact, and keeps the squares from overflowing or vanishing.
-    largest = segments.reduce_values(x.abs(), "amax", 0)
+    largest = best(x.abs(), segments)
     tiny = torch.finfo(largest.dtype).tiny
     unit = largest.log2().nan_to_num(0, 0, 0).floor().exp2().clamp(tiny, 1 / tiny)
     squared = variance(x / segments.spread(unit), segments, correction)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from functx._core.casting import cast
 from functx._core.checks import (
     TensorLike,
-    accumulation_dtype,
     as_indices,
     as_tensor,
     describe,
@@ -17,11 +17,11 @@ from functx._core.checks import (
     resolve_dim,
 )
 from functx._segments import exponentials, extrema, moments
-from functx._segments.arguments import Names, partition, sum_dtype
+from functx._segments.arguments import UNSIGNED, names_for, partition, sum_dtype, widened
 from functx._segments.product import product
 from functx._segments.segments import Segments
 
-_NAMES = Names(ids="ids", size="num_segments")
+_NAMES = names_for(ids="ids", size="num_segments")
 _REDUCTIONS = ("sum", "mean", "prod", "max", "min", "logsumexp", "var", "std", "argmax", "argmin")
 _ORDERINGS = ("max", "min", "argmax", "argmin")
 
@@ -75,23 +75,28 @@ def segment_reduce(
     """
     if not isinstance(reduce, str) or reduce not in _REDUCTIONS:
         raise ValueError(f"reduce must be one of {_REDUCTIONS}, got {describe(reduce)}")
-    if not isinstance(correction, int | float | Real):
+    if not isinstance(correction, (int, float, Real)):
         raise TypeError(f"correction must be a number such as 0 or 1, got {describe(correction)}")
     if not -math.inf < correction < math.inf:
         raise ValueError(f"correction must be finite, got {correction}")
     data, ids, dim = _aligned_arguments(data, ids, dim, dtype)
     dtype = _working_dtype(data.dtype, reduce, dtype)
-    x = data.to(dtype).to(accumulation_dtype(dtype))
+    x = widened(data, dtype)
     segments, ignored = partition(x, ids, dim, num_segments, ignore_index, _NAMES)
     if ignored is not None and reduce not in ("sum", "mean"):  # An ignored NaN must get gradient 0.
         x = x.masked_fill(segments.aligned(ignored, x.ndim), 0)
 
-    result = _reduced(x, segments, reduce, correction)
-    result = result.to(dtype) if is_inexact(result.dtype) and not dtype.is_complex else result
+    if dtype in UNSIGNED and reduce in _ORDERINGS:  # With the top bit flipped, int64 has its order.
+        result = _reduced(x ^ -(2**63), segments, reduce, correction)
+        result = result if reduce.startswith("arg") else result ^ -(2**63)
+    else:
+        result = _reduced(x, segments, reduce, correction)
+    if not (reduce.startswith("arg") or dtype.is_complex):
+        result = cast(result, dtype)
     if fill_value is not None:
         least = correction if reduce in ("var", "std") else 0
         empty = moments.too_short(segments.counts(x.ndim), least)
-        result = result.masked_fill(empty, _fitting(fill_value, result.dtype))
+        result = torch.where(empty, result.new_full((), _fitting(fill_value, result.dtype)), result)
     return result if ignored is None else result.narrow(dim, 0, segments.size - 1).contiguous()
 
 
@@ -118,15 +123,12 @@ def segment_softmax(
         raise TypeError(
             f"data must be floating point, got {describe(data)}; convert it with .float()"
         )
-    x, ids, dim = _aligned_arguments(data.to(accumulation_dtype(data.dtype)), ids, dim)
+    x, ids, dim = _aligned_arguments(widened(data, data.dtype), ids, dim)
     segments, ignored = partition(x, ids, dim, num_segments, ignore_index, _NAMES)
-    if ignored is None:
-        y = exponentials.softmax(x, segments)
-    else:
-        y = exponentials.softmax(
-            x.masked_fill(segments.aligned(ignored, x.ndim), -math.inf), segments
-        )
-    return (y if data.ndim else y.squeeze(0)).to(data.dtype)
+    if ignored is not None:
+        x = x.masked_fill(segments.aligned(ignored, x.ndim), -math.inf)
+    y = exponentials.softmax(x, segments)
+    return cast(y if data.ndim else y.squeeze(0), data.dtype)
 
 
 def _reduced(x: Tensor, segments: Segments, reduce: str, correction: float) -> Tensor:
@@ -151,7 +153,7 @@ def _aligned_arguments(
     if data.ndim == 0:  # One entry, as for torch's reductions.
         data, ids = data.unsqueeze(0), ids if ids.ndim else ids.unsqueeze(0)
     dim = resolve_dim(dim, data.ndim, of="data")
-    if ids.shape != (data.shape[dim : dim + 1] if ids.ndim == 1 else data.shape):
+    if ids.shape != ((data.shape[dim],) if ids.ndim == 1 else data.shape):
         raise ValueError(
             f"ids must have shape ({data.shape[dim]},), one id per entry along dim {dim}, or the "
             f"shape {tuple(data.shape)} of data, got {describe(ids)}; check ids and dim"

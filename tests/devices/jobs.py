@@ -122,16 +122,26 @@ def patch_counts(device, n):
 
 @job
 def fold(device, n):
-    x, window = randn(device, n + 10, n + 10), np.outer(*[np.hamming(n + 2)] * 2)
+    # Enough channels that no size takes the road for small calls, which has fewer kernels still.
+    x, window = randn(device, 9, n + 10, n + 10), np.outer(*[np.hamming(n + 2)] * 2)
     options = {"reduce": "mean", "window": window}
-    patches = fx.unfold(x, (0, 1), n + 2)
-    return with_gradient(lambda p: fx.fold(p, x.shape, (0, 1), **options), patches)
+    patches = fx.unfold(x, (1, 2), n + 2).contiguous()
+    return with_gradient(lambda p: fx.fold(p, x.shape, (1, 2), **options), patches)
 
 
 @job
 def patchwise(device, n):
     tiled = fx.patchwise(torch.tanh, (1, 2), n + 3, n + 1)
-    return with_gradient(tiled, randn(device, 2, 4 * n + 9, 3 * n + 9))
+    return with_gradient(tiled, randn(device, 2, 4 * n + 9, 3 * n + 10))
+
+
+@job
+def patchwise__halo(device, n):
+    def f(tile):
+        return torch.nn.functional.avg_pool2d(tile, 3, 2, 1)
+
+    tiled = fx.patchwise(f, (1, 2), 4, 4, halo=2, scale=0.5)
+    return with_gradient(tiled, randn(device, 2, 4 * n + 13, 4 * n + 17))
 
 
 @job

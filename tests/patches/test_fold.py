@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch.func import vmap
 from torch.testing import assert_close
 
-from functx import fold, patch_counts, unfold
-from functx._patches import kernels
+from functx import fold, patch_counts, patchwise, unfold
 from tests import nesting
+from tests.operators import operators_run
 from tests.patches import plain
 
 
@@ -49,7 +49,9 @@ def test_is_the_adjoint_of_unfold(geometry):
     x = randn(*shape)
     patches = unfold(x, **options)
     other = torch.randn_like(patches)
-    assert_close((patches * other).sum(), (x * fold(other, shape, **without_size(options))).sum())
+    f = partial(fold, shape=shape, **without_size(options))
+    assert_close((patches * other).sum(), (x * f(other)).sum())
+    assert_close(vmap(f)(other[None])[0], f(other))  # A small call takes another road under vmap.
 
 
 @settings(max_examples=100)
@@ -62,7 +64,9 @@ def test_the_mean_inverts_unfold_and_matches_the_loop(geometry, window):
     patches = unfold(x, **options)
     assert_close(fold(patches, **settings), x * (patch_counts(shape, **options) > 0))
     other = randn(*patches.shape)
-    assert_close(fold(other, **settings), plain.fold(other, **settings))
+    wanted = plain.fold(other, **settings)
+    assert_close(fold(other, **settings), wanted)
+    assert_close(vmap(partial(fold, **settings))(other[None])[0], wanted)
 
 
 def pairs(low, high):
@@ -84,18 +88,64 @@ def test_both_agree_with_torch_in_two_dims(extents, size, step, dilation, paddin
 
 
 @pytest.mark.parametrize("step", [(5, 1), (16, 2), (20, 3)])
-def test_long_runs_are_added_in_place(step, monkeypatch):
-    calls, add = [], kernels._add_disjoint_groups
-    monkeypatch.setattr(kernels, "_add_disjoint_groups", lambda *a: calls.append(1) or add(*a))
+def test_long_runs_are_added_in_place(step):
     x, options = randn(2, 20, 40, 90), {"dim": (2, 0), "step": step, "dilation": (1, 2)}
     patches = randn(2, *unfold(x[0], size=(16, 3), **options).shape)
     f = vmap(partial(fold, shape=x.shape[1:], **options))
     scattered = f(patches.clone().requires_grad_())
-    assert not calls
-    assert_close(f(patches), scattered)
-    assert calls
+    with operators_run() as ran:
+        assert_close(f(patches), scattered)
+    assert "scatter_add" not in ran
     cut = unfold(x.requires_grad_()[0], size=(16, 3), **options)
     assert_close(torch.autograd.grad(cut, x, patches, is_grads_batched=True)[0][:, 0], scattered)
+
+
+def test_a_compiled_call_keeps_its_kernels():
+    def f(x):
+        return fold(unfold(x, (1, 2), 16, 8).sin(), x.shape, (1, 2), 8)
+
+    def step(g, x):
+        y = g(x.requires_grad_())
+        return y, torch.autograd.grad(y.square().sum(), x)
+
+    torch.compiler.reset()
+    compiled = torch.compile(f, fullgraph=True, dynamic=True, backend="aot_eager")
+    for x in (randn(3, 43, 50), randn(4, 56, 64)):
+        assert_close(step(compiled, x), step(f, x))
+    with operators_run() as ran:
+        step(compiled, x)
+    assert "add_" in ran and "scatter_add" not in ran
+
+
+def test_a_small_call_is_checked_each_time():
+    patches = torch.ones(2, 2)
+    assert fold(patches, (3,), 0, 1).tolist() == [1, 2, 1]
+    for step in (True, 1.0, (True,)):
+        with pytest.raises(TypeError, match="step must be an int"):
+            fold(patches, (3,), 0, step)
+    with pytest.raises(ValueError, match="must have shape"):
+        fold(torch.ones(3, 2), (3,), 0, 1)
+
+
+def test_the_result_never_shares_memory_with_the_patches():
+    for patches in (torch.ones(2, 3), torch.ones(2, 2**14)):
+        fold(patches, (patches.numel(),), 0, patches.shape[1]).zero_()
+        assert patches.all()
+
+
+def test_hopeless_sizes_are_refused():
+    x = torch.ones(6, requires_grad=True)
+    for call in (
+        lambda: fold(torch.ones(2, 2), (10**13,), 0, 6 * 10**12),
+        lambda: unfold(x, 0, 2, padding=10**12),
+        lambda: unfold(x, 0, 2, padding=10**12, padding_mode="reflect"),
+        lambda: torch.func.jvp(lambda x: unfold(x, 0, 10**6, padding=10**6), (x,), (x,)),
+        lambda: patch_counts((10**7, 10**7), (0, 1), 2),
+        lambda: patch_counts((6,), 0, 2, padding=10**12),
+        lambda: patchwise(torch.sin, (0, 1), 1000)(torch.ones(1, 1).expand(4000, 4000)),
+    ):
+        with pytest.raises(ValueError, match="over the limit"):
+            call()
 
 
 def test_overlaps_are_averaged():

@@ -10,8 +10,8 @@ from torch.func import functionalize, grad, linearize, vjp, vmap
 from torch.testing import assert_close
 
 from functx import normalized_unfold, patch_counts, unfold
-from functx._patches import kernels
 from tests import nesting
+from tests.operators import operators_run
 from tests.patches import plain
 
 MODES = ["constant", "reflect", "replicate", "circular"]
@@ -86,12 +86,12 @@ def test_long_runs_stay_a_view_when_differentiated():
 
 
 @pytest.mark.parametrize(("images", "banded"), [(1, True), (6, False)])
-def test_few_images_share_the_index_of_one_band(images, banded, monkeypatch):
-    calls, band = [], kernels._band
-    monkeypatch.setattr(kernels, "_band", lambda axes: calls.append(1) or band(axes))
+def test_few_images_share_the_index_of_one_band(images, banded):
     f, oracle = (partial(g, dim=(1, 2), size=2) for g in PAIRS[0])
     nesting.assert_nests(f, oracle, randn(images, 3, 2), depth=2)
-    assert bool(calls) == banded
+    with operators_run() as ran:
+        f(randn(images, 3, 2))
+    assert ("index_select" in ran) == banded
 
 
 def test_all_three_dims():

@@ -9,8 +9,8 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 from functx import bincount, jacobian_sparsity
-from functx._segments import arguments
 from tests import nesting
+from tests.operators import operators_run
 
 IDS = torch.tensor([3, 0, 3, 1, 0])
 
@@ -99,11 +99,14 @@ def test_other_kinds_of_input():
     assert_close(got, torch.tensor([torch.inf, torch.nan, 1]), equal_nan=True)
 
 
-def test_plain_autograd_takes_the_paired_kernels_and_can_be_vectorised():
-    weights = randn(5).requires_grad_()
-    assert bincount(IDS, weights).grad_fn.name() == "_SumBackward"
+@pytest.mark.parametrize(("copies", "backward"), [(1, "gather"), (2000, "index_select")])
+def test_a_large_call_pairs_the_faster_kernels_and_can_be_vectorised(copies, backward):
+    ids, weights = IDS.repeat(copies), randn(5 * copies).requires_grad_()
+    with operators_run() as ran:
+        bincount(ids, weights).sum().backward()
+    assert {"gather", "index_select", "index_add"} & set(ran) == {backward}
     jacobian = partial(torch.autograd.functional.jacobian, inputs=weights, vectorize=True)
-    assert_close(jacobian(partial(bincount, IDS)), jacobian(partial(plain, IDS, length=4)))
+    assert_close(jacobian(partial(bincount, ids)), jacobian(partial(plain, ids, length=4)))
 
 
 @pytest.mark.parametrize(
@@ -146,9 +149,10 @@ def test_bad_arguments(ids, options, error, message):
         vmap(f)(torch.stack([torch.zeros_like(ids), ids]))
 
 
-def test_ids_are_read_once_where_the_kernel_checks_them(monkeypatch):
-    monkeypatch.setattr(arguments, "_read", None)
-    assert vmap(partial(bincount, length=4))(IDS[None]).tolist() == [[2, 1, 0, 2]]
+def test_ids_are_read_once_where_the_kernel_checks_them():
+    with operators_run() as ran:
+        assert vmap(partial(bincount, length=4))(IDS[None]).tolist() == [[2, 1, 0, 2]]
+    assert not {"aminmax", "lt", "item"} & set(ran)
 
 
 def test_a_bad_id_is_refused_when_compiled():

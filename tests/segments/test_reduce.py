@@ -5,13 +5,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.func import functionalize, grad, hessian, jacfwd, jacrev, vmap
+from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from functx import segment_reduce, segment_softmax
-from functx._segments import exponentials, extrema, segments
 from tests import nesting
+from tests.operators import operators_run
+from tests.paths import slow_paths
 from tests.segments import plain
 
 INF, NAN = torch.inf, torch.nan
@@ -146,8 +147,9 @@ def test_products_are_divided_only_where_that_is_safe(dtype):
     f, oracle = pair("prod", 4)
     for first, divides in [(2, True), (0, False), (1e-320, False)]:
         x = torch.cat([torch.tensor([first], dtype=dtype), torch.randn(5, dtype=dtype)])
-        y, cotangent = f(x.requires_grad_(), IDS), torch.randn(4, dtype=dtype)
-        assert (y.grad_fn.name() == "_DivisibleBackward") == divides
+        with slow_paths() as messages:
+            y, cotangent = f(x.requires_grad_(), IDS), torch.randn(4, dtype=dtype)
+        assert (not messages) == divides
         assert_close(*(torch.autograd.grad(z, x, cotangent) for z in (y, oracle(x, IDS))))
 
 
@@ -162,54 +164,197 @@ def test_ties_share_the_gradient(sign):
     assert (sign * got).tolist() == [1, 0, 0.5, 0.5]
 
 
+def by_masks(reduce, num_segments, dim=0):
+    """A plain maximum or minimum that is quick for long segments."""
+    worst = -INF if reduce == "max" else INF
+
+    def oracle(x, ids):
+        if ids.ndim == 1:
+            ids = ids.view(-1, *[1] * (x.ndim - 1 - dim))
+        results = []
+        for s in range(num_segments):
+            top = getattr(x.detach().where(ids == s, worst), f"a{reduce}")(dim, keepdim=True)
+            wins = (ids == s) & (x == top)
+            offsets = torch.where(wins, x - top.nan_to_num(0, 0, 0), 0).sum(dim, keepdim=True)
+            mean = top.nan_to_num(0, 0, 0) + offsets / wins.sum(dim, keepdim=True).clamp(min=1)
+            results.append(torch.where(wins.any(dim, keepdim=True), mean, worst))
+        return torch.cat(results, dim)
+
+    return oracle
+
+
+def assert_same_products(f, oracle, x, ids):
+    """As `assert_same_derivatives`, for an `x` too large for its Jacobian in forward mode."""
+    f, oracle = (lambda x, g=g: g(x, ids) for g in (f, oracle))
+    wanted, tangent = jacrev(oracle)(x), torch.randn_like(x)
+    assert_close(jacrev(f)(x), wanted)
+    assert_close(torch.autograd.functional.jacobian(f, x), wanted)
+    assert_close(jvp(f, (x,), (tangent,)), (oracle(x), torch.tensordot(wanted, tangent, x.ndim)))
+
+
 @pytest.mark.parametrize("reduce", ["max", "min"])
 @pytest.mark.parametrize("full_ids", [False, True])
-def test_long_segments_are_differentiated_through_their_winners(reduce, full_ids, monkeypatch):
-    calls, search = [], extrema._winners
-    monkeypatch.setattr(extrema, "_winners", lambda *a: calls.append(1) or search(*a))
-    x = torch.randint(-9, 9, (2, 101, 2)).double()
+def test_long_segments_are_differentiated_through_their_winners(reduce, full_ids):
+    x = torch.randint(-9, 9, (2, 2101, 2)).double()
     x[0, -1], x[1, :, 0] = double([INF, -INF]), -INF
-    ids = torch.randint(2, x.shape if full_ids else (101,)) * 2
-    f, oracle = pair(reduce, 3, dim=1)
-    assert_same_derivatives(f, oracle, x, ids, second=False)
-    assert len(calls) > 3
-    calls.clear()
-    make_fx(lambda x, ids: f(x, ids))(x, ids)  # A trace must hold for other values.
-    grad(functionalize(lambda x: f(x, ids).sum()))(x)
-    assert not calls
+    ids = torch.randint(2, x.shape if full_ids else (2101,)) * 2
+    (f, loop), oracle = pair(reduce, 3, dim=1), by_masks(reduce, 3, dim=1)
+    few = x[:, -40:], ids[:, -40:] if full_ids else ids[-40:]
+    assert_close(jacrev(oracle)(*few), jacrev(loop)(*few))
+    assert_same_products(f, oracle, x, ids)
+    for run in (grad(lambda x: f(x, ids).sum()), lambda x: f(x.clone().requires_grad_(), ids)):
+        with operators_run() as ran:
+            run(x)
+        assert "nonzero" in ran
+    with operators_run() as ran:
+        make_fx(lambda x, ids: f(x, ids))(x, ids)  # A trace must hold for other values.
+        grad(functionalize(lambda x: f(x, ids).sum()))(x)
+    assert "nonzero" not in ran
 
 
 @pytest.mark.parametrize(("reduce", "sign"), [("max", 1), ("min", -1)])
 @pytest.mark.parametrize("full_ids", [False, True])
-def test_winners_of_like_segments_are_found_without_the_ids(reduce, sign, full_ids, monkeypatch):
-    monkeypatch.setattr(extrema, "_winners", None)
-    x, ids = torch.rand(2, 1501).double().T, torch.arange(1501) % 2
-    x[[0, 2, 1500]], x[4, 0], x[7] = 3, 2.5, 2  # a tie, a loser above the other maximum, and that
-    ids = ids[:, None].expand(1501, 2) if full_ids else ids
-    f, oracle = pair(reduce, 2)
-    assert_same_derivatives(f, oracle, sign * x, ids, second=False)
+def test_winners_of_like_segments_are_found_without_the_ids(reduce, sign, full_ids):
+    x, ids = torch.rand(2, 4501).double().T, torch.arange(4501) % 2
+    x[[0, 2, 4500]], x[4, 0], x[7] = 3, 2.5, 2  # a tie, a loser above the other maximum, and that
+    ids = ids[:, None].expand(4501, 2) if full_ids else ids
+    f, oracle = pair(reduce, 2)[0], by_masks(reduce, 2)
+    with operators_run() as ran:
+        f((sign * x).requires_grad_(), ids)
+    assert "nonzero" in ran and not {"gt_", "lt_"} & set(ran)
+    assert_same_products(f, oracle, sign * x, ids)
     scale = double([sign, sign])
-    got, wanted = (
-        torch.func.hessian(lambda s, g=g: g(s * x, ids) ** 3)(scale) for g in (f, oracle)
-    )
-    assert_close(got, wanted)
+    assert_close(*(hessian(lambda s, g=g: g(s * x, ids) ** 3)(scale) for g in (f, oracle)))
 
 
 def test_the_search_for_winners_nests():
-    ids = torch.arange(66) % 2
-    f, oracle = pair("max", 2)
-    nesting.assert_nests(f, oracle, randn(66), ids, depth=2)
-    nesting.assert_autograd(f, oracle, randn(66), ids)
+    ids = torch.arange(8200) % 2
+    f, oracle = pair("max", 2)[0], by_masks("max", 2)
+    nesting.assert_nests(f, oracle, randn(8200), ids, depth=2)
+    nesting.assert_autograd(f, oracle, randn(8200), ids)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max", "var", "softmax"])
+def test_the_paired_kernels_have_second_derivatives(reduce):
+    def wide(g):
+        return lambda x: g(x[:, None] * torch.linspace(1, 2, 1400), IDS)
+
+    f, oracle = pair(reduce, 4)
+    nesting.assert_autograd(
+        lambda x: wide(f)(x)[:, ::700],
+        lambda x: oracle(x[:, None] * torch.linspace(1, 2, 1400)[::700], IDS),
+        randn(6),
+    )
+
+
+def test_the_derivatives_of_a_product_hold_at_zeros_under_plain_autograd():
+    x, ids = double([0, 2, 0, 3, 5, 0, 7, 0.5, -1]), torch.tensor([0, 0, 0, 0, 1, 1, 0, 0, 1])
+    nesting.assert_autograd(*pair("prod", 3), x, ids)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max", "softmax"])
+def test_the_data_may_be_overwritten_before_the_backward_pass(reduce):
+    f, oracle = pair(reduce, 4)
+    x = randn(6, 2).requires_grad_()
+    copy = x.clone()
+    y = f(copy, IDS)
+    copy.zero_()
+    assert_close(*(torch.autograd.grad(z[0].sin().sum(), x) for z in (y, oracle(x, IDS))))
+
+
+@pytest.mark.parametrize(
+    ("reduce", "shape", "kernel"),
+    [
+        ("max", (2**13,), "nonzero"),
+        ("sum", (2**15, 16), "embedding_bag"),
+        ("softmax", (9,), "aminmax"),
+        ("prod", (9,), "all"),
+    ],
+)
+def test_a_compiled_call_keeps_the_paths_that_depend_on_values(reduce, shape, kernel):
+    def step(g, x):
+        y = g(x.requires_grad_(), ids)
+        return y, torch.autograd.grad(y.sin().sum(), x)
+
+    torch.compiler.reset()
+    f, ids = pair(reduce, 4)[0], torch.arange(shape[0]) % 4
+    compiled = torch.compile(f, fullgraph=True, backend="aot_eager")
+    for x in (torch.randn(shape).round().mul(50), torch.randn(shape)):
+        assert_close(step(compiled, x), step(f, x))
+    with operators_run() as ran:
+        step(compiled, x)
+    assert kernel in ran
+    for bad in (-1, 4):
+        with pytest.raises(IndexError, match=f"id {bad},"):
+            compiled(x, ids.index_fill(0, torch.tensor(1), bad))
+
+
+@pytest.mark.parametrize("reduce", ["max", "prod", "softmax"])
+def test_a_captured_graph_has_second_derivatives_and_takes_other_shapes(reduce):
+    torch.compiler.reset()
+    f, oracle = pair(reduce, 4)
+    compiled = torch.compile(f, fullgraph=True, dynamic=True, backend="eager")
+
+    def curvature(g, x):
+        y = g(x, IDS[: len(x)])[0].sin().sum()
+        (gradient,) = torch.autograd.grad(y, x, create_graph=True)
+        return gradient, torch.autograd.grad(gradient.square().sum(), x)
+
+    for x in (randn(6, 2).requires_grad_(), randn(5, 3).requires_grad_()):
+        assert_close(curvature(compiled, x), curvature(oracle, x))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace")
+@pytest.mark.parametrize("reduce", ["max", "softmax"])
+def test_a_torchscript_trace_holds_for_other_values(reduce):
+    f, oracle = pair(reduce, 4)
+    traced = torch.jit.trace(lambda x, ids: f(x, ids), (randn(6), IDS.flip(0)))
+    x = 1000 + randn(6)
+    assert_close(
+        *(
+            torch.autograd.functional.jacobian(partial(g, ids=IDS), x)
+            for g in (lambda x, ids: traced(x, ids), oracle)
+        )
+    )
+
+
+@pytest.mark.parametrize("bad", [-1, 4])
+@pytest.mark.parametrize("reduce", [*ALL, "softmax"])
+def test_every_reduction_refuses_a_bad_id(reduce, bad):
+    f, ids = pair(reduce, 4)[0], IDS.index_fill(0, torch.tensor(2), bad)
+    for g in (
+        f,
+        jacfwd(lambda x, ids: f(x, ids).double()),
+        lambda x, ids: vmap(f)(x[None], ids[None]),
+    ):
+        for x in (randn(6), randn(6, 32).requires_grad_(), randn(6, 0)):
+            with pytest.raises(IndexError, match=f"ids holds the id {bad},"):
+                g(x, ids)
+
+
+@pytest.mark.parametrize("dtype", ["u2", "u4", "u8"])
+def test_wide_unsigned_types(dtype):
+    top = int(np.iinfo(dtype).max)
+    x, ids = np.array([1, top, 3, 2, 9], dtype), [0, 0, 1, 1, -1]
+    f = partial(segment_reduce, x, ids, num_segments=3, ignore_index=-1)
+    assert f("max").numpy().dtype == dtype
+    assert f("max").tolist() == [top, 3, 0]
+    assert f("min").tolist() == [1, 2, top]
+    assert f("min", fill_value=top - 1).tolist() == [1, 2, top - 1]
+    assert f("argmax").tolist() == [1, 2, -1]
+    assert f("sum")[1:].tolist() == [5, 0]
 
 
 @pytest.mark.parametrize("reduce", ["max", "min"])
 @pytest.mark.parametrize("full_ids", [False, True])
-def test_short_segments_share_the_gradient_in_one_function(reduce, full_ids):
+def test_short_segments_share_the_gradient_by_a_mask(reduce, full_ids):
     x = torch.randint(-2, 2, (2, 12, 2)).double()
     x[0, -1], x[1, :, 0] = double([INF, -INF]), -INF
     ids = torch.randint(3, x.shape if full_ids else (12,)) * 2
     f, oracle = pair(reduce, 5, dim=1)
-    assert f(x.clone().requires_grad_(), ids).grad_fn.name() == "_SharedAmongWinnersBackward"
+    with operators_run() as ran:
+        f(x.clone().requires_grad_(), ids)
+    assert not {"nonzero", "sub"} & set(ran)
     assert_same_derivatives(f, oracle, x, ids, second=False)
 
 
@@ -221,7 +366,7 @@ def test_an_infinite_cotangent_reaches_only_the_winners():
     assert torch.autograd.grad(y, x, double([INF, 1]))[0].tolist() == [INF, 0, 0.5, 0.5]
 
 
-@pytest.mark.parametrize("copies", [1, 40])
+@pytest.mark.parametrize("copies", [1, 2500])
 def test_max_keeps_signed_zeros_and_nans(copies):
     x, ids = torch.tensor([-0.0, -1, NAN, 1]).repeat(copies), torch.tensor([0, 0, 1, 1] * copies)
     y = segment_reduce(x.requires_grad_(), ids, "max")
@@ -229,32 +374,36 @@ def test_max_keeps_signed_zeros_and_nans(copies):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0].isnan(), ids == 1)
 
 
-def test_many_long_rows_are_summed_in_sorted_order(monkeypatch):
-    calls, summed = [], segments._sum_sorted_rows
-    monkeypatch.setattr(segments, "_sum_sorted_rows", lambda *a: calls.append(1) or summed(*a))
+def test_many_long_rows_are_summed_in_sorted_order():
     x, ids = torch.randn(2**15, 4, 4, requires_grad=True), torch.randint(1, 10**4, (2**15,))
-    got = segment_reduce(x, ids, num_segments=10**4 + 5).mul_(2)
+    with operators_run() as ran:
+        got = segment_reduce(x, ids, num_segments=10**4 + 5).mul_(2)
     assert_close(got, 2 * torch.zeros_like(got).index_add(0, ids, x))
     assert_close(torch.autograd.grad(got, x, got)[0], 2 * got[ids])
-    assert calls
+    assert "embedding_bag" in ran
+    for bad in (-1, 10**4, 2**32):
+        with pytest.raises(IndexError, match=f"id {bad},"):
+            segment_reduce(x, ids.index_fill(0, torch.tensor(7), bad), num_segments=10**4)
 
 
 @pytest.mark.parametrize(
     ("bound", "shifted"), [(40, False), (-40, False), (41, True), (-200, True), (-INF, True)]
 )
-def test_modest_logits_are_not_shifted(bound, shifted, monkeypatch):
-    calls, shift = [], exponentials._shift
-    monkeypatch.setattr(exponentials, "_shift", lambda *a: calls.append(1) or shift(*a))
+def test_modest_logits_are_not_shifted(bound, shifted):
     x = torch.tensor([40, -40, -40, bound, -39.5, 39])
     f, oracle = pair("softmax", 4)
-    assert_close(f(x, IDS), oracle(x.double(), IDS).float(), rtol=1e-6, atol=0)
-    assert bool(calls) == shifted
+    with operators_run() as ran:
+        y = f(x, IDS)
+    assert_close(y, oracle(x.double(), IDS).float(), rtol=1e-6, atol=0)
+    assert ("scatter_reduce" in ran) == shifted
 
 
 def test_softmax_works_in_place_under_plain_autograd():
     f, oracle = (partial(g, ids=IDS) for g in pair("softmax", 4))
     x = randn(6, 2).requires_grad_()
-    assert f(x).grad_fn.name() == "_SoftmaxInPlaceBackward"
+    with operators_run() as ran:
+        f(x)
+    assert "div_" in ran and "div" not in ran
     jacobian = partial(torch.autograd.functional.jacobian, inputs=x, vectorize=True)
     assert_close(jacobian(f), jacobian(oracle))
 
@@ -372,5 +521,5 @@ def test_std_of_values_whose_squares_are_out_of_range(size):
     x = torch.tensor([size, -size, 1.0, 3.0], requires_grad=True)
     y = segment_reduce(x, [0, 0, 1, 1], "std")
     torch.testing.assert_close(y, torch.tensor([size, 1.0]) * 2**0.5, rtol=1e-6, atol=0)
-    slopes = torch.tensor([1.0, -1.0, -1.0, 1.0]) / 2**0.5
-    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], slopes)
+    gradient = torch.tensor([1.0, -1.0, -1.0, 1.0]) / 2**0.5
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], gradient)

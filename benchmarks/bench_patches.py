@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from benchmarks.bench_segments import with_gradient
+from benchmarks.bench_segments import small_cases, with_gradient
 from benchmarks.harness import KEEP_MEMORY, Work, case, peak_bytes
-from functx import fold, normalized_unfold, patch_counts, patchwise, unfold
+from functx import fold, normalized_unfold, patch_counts, patchwise, scale_grad, unfold
 
 
 @case("Squared patch loss: 4×16×128×128, 5×5 at step 2, forward and backward", target=1.25)
@@ -88,3 +88,22 @@ def tiled_function(scale: int) -> Work:
 
     note = f"{(peak_bytes(ours) - x.nbytes) / 1e6:.1f} MB beyond its input and output"
     return Work(ours, {"a loop over tiles": looped}, tolerance=1e-3, note=note)
+
+
+def _small_fold():
+    # Positions lie innermost in memory, so that `F.fold` gets its own layout as a view.
+    patches = torch.randn(1, 2, 3, 3, 5, 5).permute(0, 1, 4, 5, 2, 3)
+
+    def bare(patches):
+        return F.fold(patches.permute(0, 1, 4, 5, 2, 3).view(1, 18, 25), (11, 11), 3, stride=2)
+
+    return lambda patches: fold(patches, (1, 2, 11, 11), (2, 3), 2), {"`F.fold`": bare}, patches
+
+
+def _small_scale_grad():
+    bare = {"`x.detach() + s * (x - x.detach())`": lambda x: x.detach() + 0.5 * (x - x.detach())}
+    return lambda x: scale_grad(x, 0.5), bare, torch.randn(64, 8)
+
+
+small_cases("fold", "`fold`: 2×11×11 from 3×3 patches at step 2", _small_fold)
+small_cases("scale_grad", "`scale_grad`: 64×8", _small_scale_grad)

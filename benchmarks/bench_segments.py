@@ -1,6 +1,7 @@
 """Bins and segments."""
 
 import warnings
+from functools import partial
 
 import torch
 
@@ -121,3 +122,63 @@ def rows_mean(scale: int) -> Work:
 @case("Segment softmax of the same", target=1)
 def rows_softmax(scale: int) -> Work:
     return rows_in_segments("softmax", scale)
+
+
+def small_call(ours, bare: dict, x: torch.Tensor, backward: bool) -> Work:
+    """Each side is one call, with or without its backward pass."""
+    cotangent = torch.randn_like(ours(x))
+
+    def side(f):
+        return with_gradient(f, x, cotangent) if backward else lambda: f(x)
+
+    return Work(side(ours), {label: side(f) for label, f in bare.items()})
+
+
+def small_cases(name: str, title: str, build) -> None:
+    """Register `build() -> (ours, bare spellings, x)` forward only, and with a backward pass."""
+    for suffix, passes in (("", "forward only"), ("_backward", "forward and backward")):
+
+        def work(_: int, backward: bool = bool(suffix)) -> Work:
+            return small_call(*build(), backward)
+
+        work.__name__ = f"{name}_small{suffix}"
+        case(f"Small {title}, {passes}", target=1 / 4, scales=(1,))(work)
+
+
+def _small_bincount():
+    ids = torch.randint(16, (512,))
+    bare = {"`index_add_`": lambda w: w.new_zeros(16).index_add_(0, ids, w)}
+    return lambda w: bincount(ids, w, length=16), bare, torch.randn(512)
+
+
+def _small_segments(reduce: str):
+    ids = torch.randperm(64) % 16
+
+    def summed(x):
+        return x.new_zeros(16, 8).index_add_(0, ids, x)
+
+    def largest(x):
+        index = ids[:, None].expand(64, 8)
+        return x.new_full((16, 8), -torch.inf).scatter_reduce_(0, index, x, "amax")
+
+    def softmax(x):
+        weights = (x - largest(x.detach()).index_select(0, ids)).exp()
+        return weights / summed(weights).index_select(0, ids)
+
+    def ours(x):
+        if reduce == "softmax":
+            return segment_softmax(x, ids, 16)
+        return segment_reduce(x, ids, reduce, 16)
+
+    bare = {
+        "sum": {"`index_add_`": summed},
+        "max": {"`scatter_reduce_`": largest},
+        "softmax": {"`scatter_reduce_` and `index_add_`": softmax},
+    }
+    return ours, bare[reduce], torch.randn(64, 8)
+
+
+small_cases("bincount", "`bincount`: 512 weights, 16 bins", _small_bincount)
+for _reduce in ("sum", "max", "softmax"):
+    _title = f"segment {_reduce}: 64 rows of 8, 16 segments"
+    small_cases(f"segment_{_reduce}", _title, partial(_small_segments, _reduce))

@@ -1,15 +1,15 @@
-"""Patches, forward and backward, against unfoldNd.
+"""Patches against unfoldNd, forward and backward, and a tiled network against MONAI.
 
 Each library works in its own layout: functx in `[B, C, *positions, *contents]`, and unfoldNd in
 `[B, C * contents, positions]`.
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks.bench_segments import with_gradient
 from benchmarks.peers.contest import COMPILED, FUNCTX, Entries, Entry, compiled, contest
-from functx import fold, unfold
+from functx import fold, patchwise, unfold
 
 
 def as_columns(patches: Tensor) -> Tensor:
@@ -82,3 +82,52 @@ def unfold_volumes() -> Entries:
 @contest("`fold` of the same")
 def fold_volumes() -> Entries:
     return folding((2, 4, 40, 40, 40), 3, 1)
+
+
+class UNet(nn.Module):
+    """One level down, so a stride of 2 and a reach of under 6."""
+
+    def __init__(self, width: int = 8) -> None:
+        super().__init__()
+        self.enter = nn.Sequential(nn.Conv3d(1, width, 3, padding=1), nn.ReLU())
+        self.below = nn.Sequential(
+            nn.MaxPool3d(2),
+            nn.Conv3d(width, 2 * width, 3, padding=1),
+            nn.ReLU(),
+            nn.ConvTranspose3d(2 * width, width, 2, 2),
+        )
+        self.leave = nn.Conv3d(2 * width, 2, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.enter(x)
+        return self.leave(torch.cat([x, self.below(x)], 1))
+
+
+def tiling(shape: tuple[int, ...], size: int = 32, halo: int = 6, batch: int = 4) -> Entries:
+    """Windows of one extent and step. MONAI is exact with next to no weight on the halo."""
+    network, volume = UNet().requires_grad_(False), torch.randn(1, 1, *shape)
+    tiled = patchwise(network, (2, 3, 4), size, size, halo=halo, chunk_size=batch)
+    extent = size + 2 * halo
+
+    def with_monai():
+        from monai.inferers import sliding_window_inference
+
+        line = torch.full((extent,), 1e-7).index_fill(0, torch.arange(halo, halo + size), 1)
+        weights = line[:, None, None] * line[:, None] * line
+        overlap = 1 - (size + 0.5) / extent  # MONAI rounds its step down.
+        options = {"overlap": overlap, "roi_weight_map": weights}
+        return Entry(
+            lambda: sliding_window_inference(volume, [extent] * 3, batch, network, **options)
+        )
+
+    return {FUNCTX: lambda: Entry(lambda: tiled(volume)), "MONAI": with_monai}
+
+
+@contest("3-D U-Net on 96×96×64, in windows of 44 at step 32, 4 at a time")
+def tiled_unet() -> Entries:
+    return tiling((96, 96, 64))
+
+
+@contest("The same on 108×76×76, which MONAI's windows fit exactly")
+def tiled_unet_exact_fit() -> Entries:
+    return tiling((108, 76, 76))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from functx._checkpoint.runs import Call, not_repeatable
+from functx._core.eager import uncompiled
 from functx._torch.operators import unwatched
 from functx._torch.saved import Saved, node_count, saved_since
 from functx._torch.substituting import storage_of, unseen, without_transforms
@@ -40,7 +41,7 @@ class _Slot:
 
     def unpack(self) -> Tensor:
         if self.twin is None:
-            self.graph.refill()
+            uncompiled(self.graph.refill)()
         twin, self.twin = self.twin, None  # The twin graph is freed as the backward pass goes.
         assert twin is not None
         value = twin.unpack()
@@ -63,7 +64,7 @@ class _Graph:
 
     def refill(self) -> None:
         with without_transforms(), torch.inference_mode(False):
-            tracked = zip(self.inputs, self.rerun.reads, strict=True)
+            tracked = zip(self.inputs, self.rerun.notes.reads, strict=True)
             inputs = [x.detach().requires_grad_(read.requires_grad) for x, read in tracked]
             first_node = node_count()
             saved = saved_since(first_node, self.rerun(inputs, self.outputs), inputs)

@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.func import debug_unwrap
+from torch.nn.parameter import is_lazy
 
 from functx._core.checks import describe
 from functx._torch.operators import Operator, name_of, named_arguments, written_arguments
 from functx._torch.running import is_traced, running_transforms
 from functx._torch.substituting import (
+    ENDED,
     Substituting,
     address_of,
     are_of_vmap,
@@ -46,6 +48,14 @@ class Read(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     requires_grad: bool
+
+
+class Notes(NamedTuple):
+    """What the first run leaves for the second. It keeps no tensor alive."""
+
+    reads: list[Read]
+    objects: dict[int, tuple[weakref.ref[Tensor], int]]  # by `id`, each one read, and its position
+    verdicts: list[bool]  # of `bool` on batched tensors, which only an enclosing mode can give
 
 
 class Run(Substituting):
@@ -100,17 +110,21 @@ class Run(Substituting):
         address = address_of(x)
         if address in self.given:
             return False
-        if level_of(x) > self.level:  # It may be new, at a used address, and wrap an old tensor.
+        if self._may_be_inner(x):  # It may be new, at a used address, and wrap an old tensor.
             return address in self.lifted or address_of(debug_unwrap(x)) in self.made
         return address in self.made or address_of(debug_unwrap(x)) in self.made
 
     def peel(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
         """The wrappers that transforms inside `f` have put on `x`, and what is under them."""
-        if level_of(x) <= self.level:
+        if not self._may_be_inner(x):
             return [], x
-        layers, inner = unwrappings(x), range(self.level + 1, len(running_transforms()) + 1)
+        layers = unwrappings(x)
+        inner = [ENDED, *range(self.level + 1, len(running_transforms()) + 1)]
         count = next(n for n, y in enumerate(layers) if level_of(y) not in inner or self.knows(y))
         return layers[:count], layers[count]
+
+    def _may_be_inner(self, x: Tensor) -> bool:
+        return (level := level_of(x)) > self.level or level == ENDED
 
     def knows(self, x: Tensor) -> bool:
         """Whether `x` is from an earlier run, so that its level is not of a running transform."""
@@ -133,23 +147,19 @@ class FirstRun(Run):
     """Changes nothing, and notes what is read and written.
 
     Attributes:
-        tensors: The outside tensors, in the order of `reads`.
-        objects: By `id`, a reference to each object that led to one of them, and its position.
+        tensors: The outside tensors, in the order in which they were met.
         before: By position, the plain value that a tensor had before the run wrote to it.
         pinned: The positions of those that a `grad` or `jvp` inside has wrapped. They cannot be
             replaced, as no mode sees the wrapping.
-        verdicts: What `bool` gave for each batched tensor, which only an enclosing mode can know.
         obstacle: Why the run cannot be repeated, as far as its calls show.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.tensors: list[Tensor] = []
-        self.reads: list[Read] = []
-        self.objects: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self.notes = Notes([], {}, [])
         self.before: dict[int, Tensor] = {}
         self.pinned: set[int] = set()
-        self.verdicts: list[bool] = []
         self.obstacle: str | None = None
         self.positions: dict[int, int] = {}  # by address
         self.sharing: dict[int, list[int]] = {}  # by storage, the positions that view it
@@ -158,20 +168,23 @@ class FirstRun(Run):
     def substitute(self, x: Tensor, func: Any, original: Tensor) -> Tensor:
         if func is not None and self.has_made(x):
             return x
-        wrappers, outside = self.peel(x)
+        if is_lazy(x):
+            self.obstacle = "it initialises a lazy module"
+            return x
+        wrappers, outside = ([], x) if func is None else self.peel(x)
         if wrappers and self.has_made(outside):
             return x
         if (at := self.positions.get(address_of(outside))) is None:
             at = self.positions[address_of(outside)] = len(self.tensors)
             self.given[address_of(outside)] = outside
             self.tensors.append(outside)
-            self.reads.append(Read(func, outside.shape, outside.dtype, outside.requires_grad))
+            self.notes.reads.append(Read(func, outside.shape, outside.dtype, outside.requires_grad))
             self.sharing.setdefault(storage_of(debug_unwrap(outside)), []).append(at)
         original = unwrappings(original)[len(wrappers)]
-        self.objects[id(original)] = weakref.ref(original), at
+        self.notes.objects[id(original)] = weakref.ref(original), at
         if func is None:
             self._arguments.add(address_of(debug_unwrap(outside)))
-        elif not are_of_vmap(wrappers) and self.reads[at].func is not None:
+        elif not are_of_vmap(wrappers) and self.notes.reads[at].func is not None:
             self.pinned.add(at)
         return x
 
@@ -183,7 +196,7 @@ class FirstRun(Run):
                 self._save_before_write(debug_unwrap(args[0]))
         result = func(*args, **kwargs)
         if func is Tensor.__bool__ and is_batched(args[0]):
-            self.verdicts.append(result)
+            self.notes.verdicts.append(result)
         return result
 
     def run_operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -207,18 +220,12 @@ class FirstRun(Run):
 class SecondRun(Run):
     """Hands out `tensors` in place of those that the first run read."""
 
-    def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        reads: list[Read],
-        objects: dict[int, tuple[weakref.ref[Tensor], int]],
-        verdicts: list[bool],
-    ) -> None:
+    def __init__(self, tensors: Sequence[Tensor], notes: Notes) -> None:
         super().__init__()
-        self.tensors, self.reads, self.objects = tensors, reads, objects
-        self.verdicts = iter(verdicts)
+        self.tensors, self.reads, self.objects = tensors, notes.reads, notes.objects
+        self.verdicts = iter(notes.verdicts)
         self.given = {address_of(x): x for x in tensors}
-        self.unread = [at for at, read in enumerate(reads) if read.func is not None]
+        self.unread = [at for at, read in enumerate(self.reads) if read.func is not None]
         self._met: dict[int, tuple[Tensor, int]] = {}
 
     def substitute(self, x: Tensor, func: Any, original: Tensor) -> Tensor:
@@ -268,8 +275,9 @@ def not_repeatable(what: str) -> ValueError:
     """The error for a second run that differs from the first."""
     return ValueError(
         f"checkpoint ran f again for the backward pass, and it {what} than the first time; f must "
-        "do the same each time, so fill its caches beforehand, bind loop variables, and leave its "
-        "modules and settings as they are until the backward pass is over"
+        "do the same each time, so let it fill no cache (pass use_cache=False to a transformers "
+        "model), bind loop variables, and leave its modules and settings as they are until the "
+        "backward pass is over"
     )
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.func import jvp, vjp, vmap
 
 from functx._checkpoint.runs import Call
+from functx._core.eager import uncompiled
 from functx._torch.running import in_forward_ad, running_transforms
 from functx._torch.saved import is_last_pass, release_saved
 from functx._torch.substituting import batched_by_all, level_of, unwrappings
@@ -33,8 +34,8 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def forward(f: Pure, known: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        tensors = tuple([x.detach() for x in tensors])
-        return tensors[-known:] if known else tuple([y.detach() for y in f(*tensors)])
+        results = tensors[-known:] if known else uncompiled(f)(*(x.detach() for x in tensors))
+        return tuple([y.detach() for y in results])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -122,7 +123,7 @@ def attach_derivatives(call: Call) -> Any:
     def f(_: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(rerun(inputs, chosen))
 
-    marker = batched_by_all() if rerun.draws_made else torch.empty(0, dtype=torch.bool)
+    marker = batched_by_all() if rerun.drawn else torch.empty(0, dtype=torch.bool)
     known = [call.outputs[at].detach() for at in chosen]
     outputs = _Recomputed.apply(f, len(known), marker, *call.inputs, *known)
     return call.result_with(dict(zip(chosen, outputs, strict=True)))
@@ -135,7 +136,7 @@ def is_dual_level_open() -> bool:
 
 def _recompute(f: Pure, *inputs: Tensor) -> tuple[Tensor, ...]:
     if is_dual_level_open() or any(is_legacy_batched(x) for x in inputs):
-        return f(*(x.view_as(x) if x.layout == torch.strided else x for x in inputs))
+        return uncompiled(f)(*(x.view_as(x) if x.layout == torch.strided else x for x in inputs))
     return _Recomputed.apply(f, 0, *inputs)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import debug_unwrap
+from torch.overrides import TorchFunctionMode
 
 from functx._checkpoint.reads import FirstRun, SecondRun, not_repeatable
 from functx._core.checks import describe
@@ -20,6 +21,7 @@ from functx._torch.substituting import (
     attribute_tables,
     batched_like,
     function_modes,
+    under_only,
     unseen,
     unwrappings,
 )
@@ -39,17 +41,18 @@ class Call:
     """
 
     def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]):
-        run = FirstRun()
+        run, draws = FirstRun(), Draws()
         # functx's own trees would turn every mapping into a dict, and `f` may rely on its type.
         given, structure = torch_pytree.tree_flatten((args, kwargs))
-        leaves = run.resolved(given, func=None)
-        if leaves is not given:
-            args, kwargs = torch_pytree.tree_unflatten(leaves, structure)
-        self.rerun = Rerun(f, leaves, structure, run)
-        with eager_stance(), self.rerun.draws.repeating(run.run_operator) as drawn, run:
+        arguments = run.resolved(given, func=None)
+        if arguments is not given:
+            args, kwargs = torch_pytree.tree_unflatten(arguments, structure)
+        with eager_stance(), draws.repeating(run.run_operator) as drawn, run:
             self.result = f(*args, **kwargs)
+        self.obstacle = run.obstacle or _obstacle(run)
+        if self.obstacle:
+            return
         self._leaves, self._structure = torch_pytree.tree_flatten(self.result)
-        self.obstacle = _obstacle(run)
         with unseen():
             leaves = enumerate(self._leaves)
             self.outputs = {at: y for at, y in leaves if isinstance(y, Tensor) and run.has_made(y)}
@@ -57,7 +60,7 @@ class Call:
                 batched_like(unwrappings(x), run.before[at]) if at in run.before else x
                 for at, x in enumerate(run.tensors)
             ]
-            self.rerun.finish(run, [(draw.name, draw.device) for draw in drawn])
+            self.rerun = Rerun(f, arguments, structure, run, self.outputs, draws, _kinds(drawn))
 
     def result_with(self, outputs: dict[int, Tensor]) -> Any:
         """`result`, with other tensors at some positions."""
@@ -68,56 +71,50 @@ class Call:
 class Rerun:
     """Runs `f` again, on given inputs, in the surroundings of its first run."""
 
-    def __init__(self, f: Callable[..., Any], leaves: list[Any], structure: Any, run: FirstRun):
-        self.f, self.structure, self.draws = f, structure, Draws()
-        self.reads, self.objects, self.verdicts = run.reads, run.objects, run.verdicts
-        with unseen():
-            tensors = [(at, x) for at, x in enumerate(leaves) if isinstance(x, Tensor)]
-            self.arguments = {at: run.positions[address_of(x)] for at, x in tensors}
-        self.leaves = [None if at in self.arguments else x for at, x in enumerate(leaves)]
-        self.modes = function_modes()
-        self.modes = [
-            PortableKernels() if isinstance(m, PortableKernels) else m for m in self.modes
-        ]
-        # functx's other modes only watch the first run, and would keep its tensors alive.
-        self.modes = [m for m in self.modes if type(m) is PortableKernels or not _is_own(m)]
-        accelerator = torch.accelerator.current_accelerator()
-        self.autocast = [
-            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in ["cpu", *([accelerator.type] if accelerator else [])]
-            if kind in ("cpu", "cuda", "mps", "xpu")
-        ]
-
-    def finish(self, run: FirstRun, drawn: list[Any]) -> None:
-        """Note how the first run left things."""
-        self.draws_made, self.written = drawn, set(run.before)
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        arguments: list[Any],
+        structure: Any,
+        run: FirstRun,
+        outputs: dict[int, Tensor],
+        draws: Draws,
+        drawn: list[tuple[str, torch.device]],
+    ) -> None:
+        self.f, self.structure, self.draws, self.drawn = f, structure, draws, drawn
+        self.notes, self.written = run.notes, set(run.before)
+        self.shapes = {at: y.shape for at, y in outputs.items()}
+        tensors = [(at, x) for at, x in enumerate(arguments) if isinstance(x, Tensor)]
+        self.positions = {at: run.positions[address_of(x)] for at, x in tensors}
+        self.others = [None if at in self.positions else x for at, x in enumerate(arguments)]
         unwritten = [debug_unwrap(x) for at, x in enumerate(run.tensors) if at not in run.before]
         self.versions = [(weakref.ref(x), version_of(x)) for x in unwritten]
+        self.modes, self.autocast = _lasting_modes(), _autocast_settings()
 
     def __call__(self, inputs: Sequence[Tensor], chosen: list[int]) -> list[Tensor]:
         self._check_unchanged()
-        with ExitStack() as stack:
-            stack.enter_context(eager_stance())
-            stack.enter_context(torch.enable_grad())
-            for kind, dtype, enabled in self.autocast:
-                if enabled or torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, enabled))
-            inputs = [x.clone() if at in self.written else x for at, x in enumerate(inputs)]
-            leaves = list(self.leaves)
-            for at, position in self.arguments.items():
-                leaves[at] = inputs[position]
-            args, kwargs = torch_pytree.tree_unflatten(leaves, self.structure)
-            run = SecondRun(inputs, self.reads, self.objects, self.verdicts)
-            stack.enter_context(_discarding_assignments(self.f, run))
-            for mode in self.modes:
-                stack.enter_context(mode)
-            with self.draws.repeating(run.run_operator) as drawn, run:
-                result = self.f(*args, **kwargs)
+        inputs = [x.clone() if at in self.written else x for at, x in enumerate(inputs)]
+        leaves = list(self.others)
+        for at, position in self.positions.items():
+            leaves[at] = inputs[position]
+        args, kwargs = torch_pytree.tree_unflatten(leaves, self.structure)
+        run = SecondRun(inputs, self.notes)
+        with (
+            eager_stance(),
+            torch.enable_grad(),
+            _autocasting(self.autocast),
+            _discarding_assignments(self.f, run),
+            under_only([*self.modes, run]),
+            self.draws.repeating(run.run_operator) as drawn,
+        ):
+            result = self.f(*args, **kwargs)
+        outputs = dict(enumerate(torch_pytree.tree_leaves(result)))
         if run.unread:
             raise not_repeatable("read fewer tensors")
-        if [(draw.name, draw.device) for draw in drawn] != self.draws_made:
+        if _kinds(drawn) != self.drawn:
             raise not_repeatable("drew other random numbers")
-        outputs = torch_pytree.tree_leaves(result)
+        if any(getattr(outputs.get(at), "shape", None) != self.shapes[at] for at in chosen):
+            raise not_repeatable("returned other results")
         return [outputs[at] for at in chosen]
 
     def _check_unchanged(self) -> None:
@@ -131,15 +128,11 @@ class Rerun:
 
 
 def _obstacle(run: FirstRun) -> str | None:
-    if run.obstacle:
-        return run.obstacle
+    aliased = {at for views in run.sharing.values() if len(views) > 1 for at in views}
     for at in sorted(run.before):
-        x = run.tensors[at]
-        if any(derivatives_of(x)):
+        if any(derivatives_of(x := run.tensors[at])):
             return f"it writes to {describe(x)}, which is differentiated"
-        if at in run.pinned or any(
-            at in views and len(views) > 1 for views in run.sharing.values()
-        ):
+        if at in run.pinned | aliased:
             return f"it writes to {describe(x)}, and also reads that through another tensor"
     for x in (run.tensors[at] for at in sorted(run.pinned)):
         if any(derivatives_of(x)) or is_batched(x):
@@ -150,9 +143,37 @@ def _obstacle(run: FirstRun) -> str | None:
     return None
 
 
+def _kinds(drawn: list[Any]) -> list[tuple[str, torch.device]]:
+    return [(draw.name, draw.device) for draw in drawn]
+
+
+def _lasting_modes() -> list[TorchFunctionMode]:
+    """The function modes that decide what `f` computes. functx's others only watch the first run."""
+    return [
+        PortableKernels() if isinstance(mode, PortableKernels) else mode
+        for mode in function_modes()
+        if isinstance(mode, PortableKernels) or not type(mode).__module__.startswith("functx.")
+    ]
+
+
+def _autocast_settings() -> list[tuple[str, torch.dtype, bool]]:
+    accelerator = torch.accelerator.current_accelerator()
+    kinds = filter(torch.amp.is_autocast_available, ["cpu", getattr(accelerator, "type", "meta")])
+    return [(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds]
+
+
+@contextmanager
+def _autocasting(settings: list[tuple[str, torch.dtype, bool]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind, dtype, enabled in settings:
+            if enabled or torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, dtype, enabled))
+        yield
+
+
 @contextmanager
 def _discarding_assignments(f: Callable[..., Any], run: SecondRun) -> Iterator[None]:
-    """Undo each `module.name = tensor` of the second run."""
+    """Undo each `module.name = tensor` of the second run, and none of another thread."""
     tables: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
 
     def remember(module: nn.Module) -> None:
@@ -170,7 +191,3 @@ def _discarding_assignments(f: Callable[..., Any], run: SecondRun) -> Iterator[N
                 is_new = isinstance(x, Tensor) and name in old and x is not old[name]
                 if is_new and (run.has_made(x) or address_of(x) in run.given):
                     table[name] = old[name]
-
-
-def _is_own(mode: object) -> bool:
-    return type(mode).__module__.startswith("functx.")

@@ -12,6 +12,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 _R = TypeVar("_R")
+ENDED = -2  # The level of a wrapper whose `grad` or `jvp` has returned. A plain tensor has -1.
 
 
 class Substituting(TorchFunctionMode):
@@ -21,6 +22,23 @@ class Substituting(TorchFunctionMode):
 def function_modes() -> list[TorchFunctionMode]:
     """The active function modes, outermost first."""
     return torch.overrides._get_current_function_mode_stack()
+
+
+@contextmanager
+def under_only(modes: list[TorchFunctionMode]) -> Iterator[None]:
+    """Make `modes` the active ones, without repeating whatever their `__enter__` does."""
+
+    def exchange(new: list[TorchFunctionMode]) -> list[TorchFunctionMode]:
+        old = [torch.overrides._pop_mode() for _ in function_modes()]
+        for mode in new:
+            torch.overrides._push_mode(mode)
+        return old[::-1]
+
+    old = exchange(modes)
+    try:
+        yield
+    finally:
+        exchange(old)
 
 
 def unseen() -> AbstractContextManager[Any]:
@@ -61,7 +79,7 @@ def unwrappings(x: Tensor) -> list[Tensor]:
 
 
 def level_of(x: Tensor) -> int:
-    """The level of the transform that made the outermost wrapper of `x`, or a negative number."""
+    """The level of the transform that made the outermost wrapper of `x`."""
     return _functorch.maybe_get_level(x)
 
 

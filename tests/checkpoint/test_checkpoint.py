@@ -403,6 +403,7 @@ CHANGES = {
     "another shape": (lambda x: x * A, lambda x: x * C, "another tensor"),
     "another use": (lambda x: x * A.exp(), lambda x: x * B, "another tensor"),
     "another order": (lambda x: (x * A).sin() * B, lambda x: (x * B).sin() * A, "another tensor"),
+    "another result": (lambda x: x * A, lambda x: (x * A)[:2], "other results"),
     "no dropout": (F.dropout, lambda x: x * 2, "other random numbers"),
 }
 
@@ -446,6 +447,27 @@ def test_what_cannot_run_again_is_exact_and_logged(gradient, reason, make):
         assert_close(gradient(loss(checkpoint))(x), gradient(loss(lambda f: f))(x))
     assert len(messages) == 1
     assert reason in messages[0]
+
+
+def test_a_lazy_module_is_initialised_by_the_first_call():
+    block, x = nn.LazyLinear(2), torch.ones(3)
+    assert_close(backward(total(checkpoint(block)))(x), backward(total(block))(x))
+
+
+@either
+def test_the_modes_of_the_first_run_hold_for_the_second(gradient):
+    class Cosine(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return (torch.cos if func is torch.sin else func)(*args, **(kwargs or {}))
+
+    def job(wrap):
+        def loss(x):
+            with Cosine():
+                return wrap(lambda x: torch.sin(torch.sin(x)))(x).sum()
+
+        return gradient(loss)(double(3))
+
+    assert_changes_nothing(job)
 
 
 def test_traces_and_functionalize_get_f():
@@ -518,6 +540,22 @@ def test_compiled_code_recomputes(breaks):
 
     assert_close(backward(loss)(params, model), backward(loss)(params, plain))
     assert sum(t.numel() for t in saved) <= x.numel() + 4
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+def test_a_graph_break_inside_a_compiled_grad():
+    def gradient(loss):
+        def broken(*args):
+            torch._dynamo.graph_break()
+            return loss(*args)
+
+        torch.compiler.reset()
+        return torch.compile(grad(broken), backend="eager")
+
+    torch.manual_seed(0)
+    got = two_steps(gradient, BLOCKS["counter"])(checkpoint)
+    torch.manual_seed(0)
+    assert_close(got, two_steps(grad, BLOCKS["counter"])(lambda f: f))
 
 
 @either

@@ -56,7 +56,12 @@ def transforms_inside(wrap):
     return f
 
 
+def pullback_inside(wrap):
+    return lambda x, w: wrap(lambda x: torch.func.vjp(lambda x: (x * w).sin(), x)[1](x.cos())[0])(x)
+
+
 CASES = [elementwise, closure, trees, nested, custom_function, module, transforms_inside]
+CASES += [pullback_inside]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -69,6 +74,8 @@ def test_nests(case):
 
 def test_the_other_laws():
     f, plain, args = closure(checkpoint), closure(same), (double(2, 3), double(3))
+    nesting.assert_duals_inside_transforms(f, plain, *args)
+    nesting.assert_threads(f, plain, *args)
     nesting.assert_dtypes(f, plain, *args)
     nesting.assert_stays_on_meta(f, *args)
     nesting.assert_finite_differences(f, *args)

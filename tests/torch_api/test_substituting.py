@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from functx._torch.functions import apply_function, without_own_tangent
 from functx._torch.running import running_transforms
 from functx._torch.substituting import (
+    ENDED,
     Substituting,
     address_of,
     are_of_vmap,
@@ -17,6 +18,7 @@ from functx._torch.substituting import (
     function_modes,
     level_of,
     storage_of,
+    under_only,
     unseen,
     unwrappings,
     without_transforms,
@@ -39,6 +41,9 @@ def test_modes_see_a_custom_function_under_a_transform_and_can_be_hidden_from():
     with Listing() as outer, Listing() as inner:
         assert function_modes() == [outer, inner]
         vmap(Cube.apply)(x)
+        with under_only([other := Listing()]):
+            assert function_modes() == [other]
+        assert function_modes() == [outer, inner]
         with unseen():
             x.cos()
     assert apply_function in inner.seen
@@ -63,15 +68,22 @@ def test_identities():
 
 def test_wrappers_come_off_and_go_on():
     x = torch.arange(6.0).view(2, 3)
+    twice = 2 * x
 
     def f(y):
         layers = unwrappings(y)
         assert [level_of(layer) for layer in layers] == [2, 1, -1]
         assert (are_of_vmap(layers[:2]), are_of_vmap(layers[1:2])) == (False, True)
         assert unwrappings(batched_by_all())[-1].shape == (3, 0)
-        return (y * batched_like(layers, 2 * x)).sum()
+        return (y * batched_like(layers, twice)).sum()
 
     assert torch.equal(vmap(grad(f), 1, 1)(x), 2 * x)
+
+
+def test_a_wrapper_outlives_its_transform():
+    kept = []
+    grad(lambda x: kept.append(x) or x)(torch.ones(()))
+    assert [level_of(x) for x in unwrappings(kept[0])] == [ENDED, -1]
 
 
 def test_transforms_can_be_suspended():

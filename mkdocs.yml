@@ -30,6 +30,7 @@ nav:
       - masked-jacobians.md
       - per-sample.md
       - sparse.md
+      - checkpoint.md
       - plots.md
   - translations.md
   - limits.md

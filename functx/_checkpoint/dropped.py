@@ -4,8 +4,9 @@ The first of them that a backward pass asks for makes `f` run again, to build a 
 holds them all. Hooks, custom Functions and higher derivatives thus work as they do without it.
 """
 
-import weakref
 from dataclasses import dataclass
+from typing import cast
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -18,17 +19,17 @@ from functx._torch.substituting import storage_of, unseen, without_transforms
 
 
 def drop_saved_tensors(call: Call, first_node: int) -> None:
-    """Free what the graph of `call` has saved, but for its inputs. It began at `first_node`."""
+    """Free the tensors that `call` made and its graph saved. The graph began at `first_node`."""
     with unseen(), unwatched():
         saved = saved_since(first_node, call.outputs.values(), call.inputs)
-        graph, kept = _Graph(call, saved), {storage_of(x) for x in call.inputs}
+        graph = _Graph(call, saved)
         for at, own in enumerate(saved):
             content = own.content
             if isinstance(content, _Slot):  # A checkpoint inside this one need keep nothing.
-                graph.adopt(content, at)
-            elif content is not None and not own.is_packed and storage_of(content) not in kept:
-                slot = graph.adopt(_Slot(graph, content.shape), at)
-                own.handle.register_hooks(lambda _, slot=slot: slot, _Slot.unpack)
+                content.graph, graph.slots[at] = graph, content
+            elif content is not None and not own.is_packed and storage_of(content) in call.storages:
+                graph.slots[at] = slot = _Slot(graph, content.shape)
+                own.handle.register_hooks(lambda _, slot=slot: slot, lambda s: s.graph.unpack(s))
 
 
 @dataclass(eq=False)
@@ -39,16 +40,6 @@ class _Slot:
     shape: torch.Size
     twin: Saved | None = None
 
-    def unpack(self) -> Tensor:
-        if self.twin is None:
-            uncompiled(self.graph.refill)()
-        twin, self.twin = self.twin, None  # The twin graph is freed as the backward pass goes.
-        assert twin is not None
-        value = twin.unpack()
-        if value is None or value.shape != self.shape:
-            raise not_repeatable("computed tensors of other shapes")
-        return value.detach()
-
 
 class _Graph:
     """Builds the twin of a graph. It lives until the last of its slots is released."""
@@ -56,13 +47,25 @@ class _Graph:
     def __init__(self, call: Call, saved: list[Saved]) -> None:
         self.rerun, self.inputs, self.outputs = call.rerun, call.inputs, list(call.outputs)
         self.layout = _layout(saved)
-        self.slots: weakref.WeakValueDictionary[int, _Slot] = weakref.WeakValueDictionary()
+        self.slots: WeakValueDictionary[int, _Slot] = WeakValueDictionary()
+        self.in_use: WeakSet[_Slot] = WeakSet()
 
-    def adopt(self, slot: _Slot, at: int) -> _Slot:
-        slot.graph, self.slots[at] = self, slot
-        return slot
+    def unpack(self, slot: _Slot) -> Tensor:
+        if slot.twin is None:
+            uncompiled(self._refill)()
+        twin = cast(Saved, slot.twin)
+        # The twin graph is freed as the pass moves on. Until then a node may ask again.
+        for earlier in list(self.in_use):
+            if earlier.twin is None or earlier.twin.node is not twin.node:
+                earlier.twin = None
+                self.in_use.remove(earlier)
+        self.in_use.add(slot)
+        value = twin.unpack()
+        if value is None or value.shape != slot.shape:
+            raise not_repeatable("computed tensors of other shapes")
+        return value.detach()
 
-    def refill(self) -> None:
+    def _refill(self) -> None:
         with without_transforms(), torch.inference_mode(False):
             tracked = zip(self.inputs, self.rerun.notes.reads, strict=True)
             inputs = [x.detach().requires_grad_(read.requires_grad) for x, read in tracked]
@@ -70,6 +73,7 @@ class _Graph:
             saved = saved_since(first_node, self.rerun(inputs, self.outputs), inputs)
         if _layout(saved) != self.layout:
             raise not_repeatable("ran other operations")
+        self.in_use.clear()
         for at, slot in list(self.slots.items()):
             slot.twin = saved[at]
 

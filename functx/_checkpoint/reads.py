@@ -66,9 +66,7 @@ class Run(Substituting):
         self.level = len(running_transforms())
         self.given: dict[int, Tensor] = {}  # by address, the tensors that need no substitute
         self.made: set[int] = set()  # An older tensor cannot have the address of one of these.
-        self.lifted: dict[
-            int, Tensor
-        ] = {}  # given ones, as a call inside a transform returned them
+        self.lifted: dict[int, Tensor] = {}  # given ones that a call inside a transform wrapped
         self.in_call = False
 
     def __torch_function__(
@@ -163,6 +161,7 @@ class FirstRun(Run):
         self.obstacle: str | None = None
         self.positions: dict[int, int] = {}  # by address
         self.sharing: dict[int, list[int]] = {}  # by storage, the positions that view it
+        self.storages: set[int] = set()  # of all results of operators
         self._arguments: set[int] = set()
 
     def substitute(self, x: Tensor, func: Any, original: Tensor) -> Tensor:
@@ -209,7 +208,9 @@ class FirstRun(Run):
             if _written_by(op) or named.get("training", True):
                 for x in _tensors_in([named[name] for name in names]):
                     self._save_before_write(x)
-        return super().run_operator(op, args, kwargs)
+        result = super().run_operator(op, args, kwargs)
+        self.storages.update([storage_of(y) for y in _tensors_in(result)])
+        return result
 
     def _save_before_write(self, plain: Tensor) -> None:
         for at in self.sharing.get(storage_of(plain), ()):

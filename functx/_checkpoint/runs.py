@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from functx._checkpoint.reads import FirstRun, SecondRun, not_repeatable
 from functx._core.checks import describe
-from functx._core.draws import Draws
+from functx._core.draws import Draw, Draws
 from functx._portable import PortableKernels
 from functx._torch.modules import before_each_module
 from functx._torch.settings import eager_stance
@@ -36,6 +36,7 @@ class Call:
         result: What `f` returned.
         outputs: The tensors in it that `f` made, by their position among its leaves.
         inputs: The arguments' tensors and the others that `f` read, as they were before it ran.
+        storages: The memory that `f` allocated.
         rerun: From such inputs to such outputs. It holds no tensor of either.
         obstacle: Why `f` cannot be run again, or None.
     """
@@ -49,10 +50,11 @@ class Call:
             args, kwargs = torch_pytree.tree_unflatten(arguments, structure)
         with eager_stance(), draws.repeating(run.run_operator) as drawn, run:
             self.result = f(*args, **kwargs)
-        self.obstacle = run.obstacle or _obstacle(run)
+        self.obstacle = run.obstacle or _obstacle(run, drawn)
         if self.obstacle:
             return
         self._leaves, self._structure = torch_pytree.tree_flatten(self.result)
+        self.storages = run.storages - run.sharing.keys()
         with unseen():
             leaves = enumerate(self._leaves)
             self.outputs = {at: y for at, y in leaves if isinstance(y, Tensor) and run.has_made(y)}
@@ -127,7 +129,9 @@ class Rerun:
                 )
 
 
-def _obstacle(run: FirstRun) -> str | None:
+def _obstacle(run: FirstRun, drawn: list[Draw]) -> str | None:
+    if any(draw.name in ("aten::_cudnn_rnn", "aten::miopen_rnn") for draw in drawn):
+        return "the dropout of a fused recurrent layer has a random state of its own"
     aliased = {at for views in run.sharing.values() if len(views) > 1 for at in views}
     for at in sorted(run.before):
         if any(derivatives_of(x := run.tensors[at])):
@@ -143,12 +147,12 @@ def _obstacle(run: FirstRun) -> str | None:
     return None
 
 
-def _kinds(drawn: list[Any]) -> list[tuple[str, torch.device]]:
+def _kinds(drawn: list[Draw]) -> list[tuple[str, torch.device]]:
     return [(draw.name, draw.device) for draw in drawn]
 
 
 def _lasting_modes() -> list[TorchFunctionMode]:
-    """The function modes that decide what `f` computes. functx's others only watch the first run."""
+    """The function modes that decide what `f` computes. functx's others only watch it."""
     return [
         PortableKernels() if isinstance(mode, PortableKernels) else mode
         for mode in function_modes()

@@ -82,6 +82,19 @@ class OldSquare(torch.autograd.Function):
         return 2 * ctx.saved_tensors[0] * cotangent
 
 
+class Surrogate(torch.autograd.Function):
+    """Only its backward pass reads `slope`, and it asks for its saved tensors twice."""
+
+    @staticmethod
+    def forward(ctx, x, slope):
+        ctx.save_for_backward(x, slope)
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return ctx.saved_tensors[0] * ctx.saved_tensors[1] * cotangent, None
+
+
 class Scaled(nn.Module):
     def __init__(self, scale):
         super().__init__()
@@ -151,6 +164,34 @@ def test_nested_checkpoints_of_modules(gradient, name):
 @pytest.mark.parametrize("scale", [setting_data, lambda self, x: x * OldSquare.apply(self.weight)])
 def test_what_only_plain_autograd_allows(scale):
     assert_changes_nothing(two_steps(backward, lambda: Scaled(scale)))
+
+
+def test_a_tensor_that_a_function_only_saves_is_kept_and_f_runs_again_once():
+    runs = []
+
+    def scale(self, x):
+        runs.append(None)
+        return Surrogate.apply(x.sin(), self.state)
+
+    def job(wrap):
+        model, state = Stack(wrap, Scaled(scale)), {"blocks.0.state": double(4)}
+        return backward(lambda x: functional_call(model, state, (x,)).sum())(double(4))
+
+    assert_changes_nothing(job)
+    assert len(runs) == 1 + 2
+
+
+def test_a_graph_that_is_retained_holds_no_intermediate():
+    made = []
+
+    def block(x):
+        made.append(weakref.ref((y := x.sin().sin()).untyped_storage()))
+        return y.sin()
+
+    y = checkpoint(block)(x := double(3).requires_grad_()).sum()
+    first, second = (torch.autograd.grad(y, x, retain_graph=True) for _ in range(2))
+    assert_close(first, second)
+    assert [storage() for storage in made] == [None] * 3
 
 
 def test_an_ensemble_with_batched_state():

@@ -75,7 +75,7 @@ def test_nests(case):
 def test_the_other_laws():
     f, plain, args = closure(checkpoint), closure(same), (double(2, 3), double(3))
     nesting.assert_duals_inside_transforms(f, plain, *args)
-    nesting.assert_threads(f, plain, *args)
+    nesting.assert_threads(f, *args)
     nesting.assert_dtypes(f, plain, *args)
     nesting.assert_stays_on_meta(f, *args)
     nesting.assert_finite_differences(f, *args)

@@ -10,9 +10,8 @@ from torch.autograd.graph import get_gradient_edge
 from functx._core import pytree
 from functx._core.arguments import FlatFunction
 from functx._core.checks import as_tensor, describe
-from functx._core.foreign_checkpoint import explaining_torch_checkpoint
 from functx._portable import transformable
-from functx._sparse.strides import refusing_assumed_strides
+from functx._sparse.strides import displaced, refusing_assumed_strides
 from functx._trees import ravel_pytree
 
 
@@ -40,7 +39,7 @@ class Problem:
         self.dtypes: list[torch.dtype] = []
         for at in flat.positions:
             self.dtypes += _real_dtypes(args[at], f"argument {at}", "leave it out of argnums")
-        self._restore = None
+        self._restore, self._displaced = None, displaced(flat.leaves)
         if len(flat.leaves) == 1 and isinstance(flat.leaves[0], Tensor):
             self.x = flat.leaves[0].flatten()  # Ravelling would show in a small problem's time.
         else:
@@ -72,7 +71,7 @@ class Problem:
         views = [_shaped(x, self._flat.leaves[0].shape)] if restore is None else restore(x)
         # Copies, so that f may write into its arguments, which views of x would forbid.
         copies = [view.clone() for view in views]
-        with refusing_assumed_strides(self._flat.leaves, copies):
+        with refusing_assumed_strides(self._displaced, copies):
             result, aux = self._flat(copies)
         self.dtypes = self.dtypes + _real_dtypes(result, "the output of f", "use has_aux=True")
         return (result if isinstance(result, Tensor) else ravel_pytree(result)[0]), aux
@@ -83,10 +82,9 @@ def backward(y: Tensor, x: Tensor, seed: Tensor, create_graph: bool) -> Tensor:
     if y.requires_grad:
         # Given tensors, `grad` would run with any `TorchFunctionMode` off, that of detection too.
         start, end = get_gradient_edge(y), get_gradient_edge(x)
-        with explaining_torch_checkpoint():
-            (gradient,) = torch.autograd.grad(
-                [start], [end], [seed], create_graph=create_graph, allow_unused=True
-            )
+        (gradient,) = torch.autograd.grad(
+            [start], [end], [seed], create_graph=create_graph, allow_unused=True
+        )
         if gradient is not None:
             return gradient
     return torch.zeros_like(x)

@@ -12,24 +12,27 @@ from torch.overrides import TorchFunctionMode
 _AS_STRIDED = (torch.as_strided, Tensor.as_strided, Tensor.as_strided_)
 
 
-def refusing_assumed_strides(
-    leaves: Sequence[Any], copies: Sequence[Tensor]
-) -> AbstractContextManager[Any]:
-    """A context in which `as_strided` raises if a copy would give other numbers than its leaf."""
+def displaced(leaves: Sequence[Any]) -> dict[int, bool]:
+    """The leaves that a copy would lay out in another way, and whether each is contiguous."""
     if torch.compiler.is_compiling():
-        return nullcontext()
-    moved = [
-        (x, copy)
-        for x, copy in zip(leaves, copies, strict=True)
-        if isinstance(x, Tensor) and (x.storage_offset() or not x.is_contiguous())
-    ]
-    return _Refusing(moved) if moved else nullcontext()
+        return {}
+    tensors = [(at, x) for at, x in enumerate(leaves) if isinstance(x, Tensor)]
+    return {
+        at: x.is_contiguous() for at, x in tensors if x.storage_offset() or not x.is_contiguous()
+    }
+
+
+def refusing_assumed_strides(
+    leaves: dict[int, bool], copies: Sequence[Tensor]
+) -> AbstractContextManager[Any]:
+    """A context in which `as_strided` raises rather than misread a `displaced` leaf's copy."""
+    return _Refusing([(copies[at], leaves[at]) for at in leaves]) if leaves else nullcontext()
 
 
 class _Refusing(TorchFunctionMode):
-    def __init__(self, moved: list[tuple[Tensor, Tensor]]) -> None:
+    def __init__(self, copies: list[tuple[Tensor, bool]]) -> None:
         super().__init__()
-        self._moved = moved
+        self._copies = copies
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -37,16 +40,17 @@ class _Refusing(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _AS_STRIDED and args:
             offset = args[3] if len(args) > 3 else kwargs.get("storage_offset")
-            if any(offset is not None or not x.is_contiguous() for x in self._leaves_of(args[0])):
-                raise ValueError(
-                    "f calls as_strided on an argument that is a slice or is not contiguous, but "
-                    "it gets a contiguous copy; pass a contiguous clone, and count from its start"
-                )
+            for copy, was_contiguous in self._copies:
+                if _overlap(copy, args[0]) and not (was_contiguous and offset is None):
+                    raise ValueError(
+                        "f calls as_strided on an argument that is a slice or is not contiguous, "
+                        "but gets a copy; pass a contiguous clone, and count from its start"
+                    )
         elif func in (Tensor.stride, Tensor.storage_offset):  # Then `f` assumes nothing.
-            asked = self._leaves_of(args[0])
-            self._moved = [pair for pair in self._moved if all(pair[0] is not x for x in asked)]
+            self._copies = [pair for pair in self._copies if not _overlap(pair[0], args[0])]
         return func(*args, **kwargs)
 
-    def _leaves_of(self, view: Tensor) -> list[Tensor]:
-        storage = debug_unwrap(view).untyped_storage()
-        return [x for x, copy in self._moved if debug_unwrap(copy).untyped_storage() is storage]
+
+def _overlap(copy: Tensor, other: Tensor) -> bool:
+    storage = debug_unwrap(copy).untyped_storage()
+    return other.layout == torch.strided and debug_unwrap(other).untyped_storage() is storage

@@ -14,7 +14,7 @@ from functx._sparse.evaluation import evaluate
 from functx._sparse.matrix import SparseMatrix
 from functx._sparse.pattern import Sparsity
 from functx._sparse.problem import Problem
-from functx._sparse.setting import require_extra
+from functx._sparse.setting import plain_tensors, require_extra
 
 
 def jacobian_sparsity(f: Callable[..., Any], /, argnums: Argnums = 0) -> Callable[..., Sparsity]:
@@ -186,6 +186,7 @@ def _listed(value: int | tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _detect(problem: Problem, purpose: str) -> Sparsity:
     require_extra()
-    from functx._sparse.detection import detect
+    with plain_tensors():  # The import makes tensors, which must not belong to a transform.
+        from functx._sparse.detection import detect
 
     return Sparsity._colored_for(detect(problem, hessian=purpose == "hessian"), purpose)

@@ -1,5 +1,8 @@
 """`sparse_jacobian` and `sparse_hessian`: arguments, products, and the check."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -373,6 +376,15 @@ def test_a_chunk_that_cannot_fit_is_refused():
     pattern = torch.sparse_coo_tensor(arrow, arrow[0], check_invariants=True)
     with pytest.raises(ValueError, match=r"products of one chunk would take .* smaller chunk_size"):
         sparse_jacobian(lambda x: x.cumprod(0), pattern, chunk_size=10**12)(torch.ones(size))
+
+
+def test_the_first_detection_may_run_inside_a_transform():
+    program = """
+import torch, functx
+values = torch.func.functionalize(lambda x: functx.sparse_jacobian(torch.exp)(x).values)
+assert values(torch.zeros(2)).tolist() == [1, 1]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_hessian_needs_one_number():

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from functx._sparse.setting import plain_tensors
+from functx._torch.questions import is_eager
 
 
 class Indices:
@@ -26,7 +27,9 @@ class Indices:
 
 
 def taken(x: Tensor, sources: Tensor) -> Tensor:
-    """`x[..., sources]`. Compiled, `vmap(grad(...))` of `index_select` mixes the examples."""
+    """`x[..., sources]`."""
+    if is_eager() and x.shape[:-1].numel() == 1:  # Compiled, its `vmap(grad(...))` mixes examples.
+        return x.flatten().index_select(0, sources).view(*x.shape[:-1], len(sources))
     return x.gather(-1, sources.expand(*x.shape[:-1], len(sources)))
 
 

@@ -40,7 +40,6 @@ class Sparsity:
 
     def __init__(self, pattern: Any, /) -> None:
         self._start(*_entries_of(pattern))
-        self._color("jacobian")
 
     @classmethod
     def _of(cls, shape: tuple[int, int], rows: Tensor, columns: Tensor) -> "Sparsity":
@@ -60,7 +59,6 @@ class Sparsity:
         self._shape, self._rows, self._columns = shape, rows, columns
         self._indices = Indices(rows, columns)
         self._purpose = "jacobian"  # of the colouring that is shown and pickled
-        self._plans: dict[str, Plan] = {}
         # The patterns of sums, products and so on, by operation and by second operand.
         self._results: dict[str, WeakKeyDictionary[Sparsity, Any]] = {}
 
@@ -101,11 +99,17 @@ class Sparsity:
     def _plan_for(self, purpose: str) -> Plan:
         """The plan for "jacobian", "hessian" or "rows", which is coloured when first wanted."""
         self._color(purpose)
-        return self._plans[purpose]
+        return getattr(self, f"_plan_{purpose}")
+
+    def __getattr__(self, name: str) -> Any:
+        # The guards of a compiled function come here with a pattern that has no colours yet.
+        if name not in ("_plan_jacobian", "_plan_hessian", "_plan_rows"):
+            raise AttributeError(f"'Sparsity' object has no attribute '{name}'")
+        return self._plan_for(name.removeprefix("_plan_"))
 
     @while_tracing
     def _color(self, purpose: str) -> None:
-        if purpose not in self._plans:
+        if f"_plan_{purpose}" not in vars(self):
             matrix = self.to_scipy()
             from functx._sparse.coloring import color
 
@@ -114,7 +118,10 @@ class Sparsity:
                 self._keep_colors(purpose, kind, torch.from_numpy(colors))
 
     def _keep_colors(self, purpose: str, kind: str, colors: Tensor) -> None:
-        self._plans[purpose] = Plan(self._shape, self._rows, self._columns, kind, colors)
+        # Not in a dict, of which the compiler would see only the keys that it first found there.
+        setattr(
+            self, f"_plan_{purpose}", Plan(self._shape, self._rows, self._columns, kind, colors)
+        )
 
     def _to_scipy(self, values: Tensor) -> Any:
         require_extra()

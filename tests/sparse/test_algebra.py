@@ -102,13 +102,12 @@ def test_long_sums_of_bfloat16():
     assert_close((row @ row.T).values, torch.tensor([600]).bfloat16())
 
 
-def test_patterns_are_worked_out_once_and_coloured_only_if_asked():
+def test_patterns_are_worked_out_once_and_can_be_coloured():
     (a, A), (b, _) = pair(FIRST), pair(SECOND)
     first, again = ((x.T @ (x + b)).add_diagonal(1.0).pattern for x in (a, 2 * a))
     assert first is again
     assert (a + a.T.T).pattern is a.pattern
     normal = (a.T @ a).pattern
-    assert not normal._plans
     assert_same(sparse_jacobian(lambda x: A.T @ (A @ x), normal)(point(4)), A.T @ A)
     assert pickle.loads(pickle.dumps(first)).num_colors == first.num_colors
 

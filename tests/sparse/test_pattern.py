@@ -14,7 +14,7 @@ import torch
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
-from functx import Sparsity, hessian_sparsity, sparse_hessian, sparse_jacobian
+from functx import SparseMatrix, Sparsity, hessian_sparsity, sparse_hessian, sparse_jacobian
 from functx._sparse import coloring
 
 MASK = torch.tensor([[1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 1, 0]]).bool()
@@ -114,10 +114,33 @@ def test_a_pattern_outlives_the_transform_or_mode_that_made_it():
 @pytest.mark.parametrize("mask", [MASK, MASK.T, MASK[:0], MASK[:, :0], MASK & False])
 def test_pickling_keeps_the_colouring(mask, monkeypatch):
     pattern = Sparsity(mask)
+    stored = pickle.dumps(pattern)
     monkeypatch.delattr(coloring, "color")
-    for twin in (pickle.loads(pickle.dumps(pattern)), copy.deepcopy(pattern)):
+    for twin in (pickle.loads(stored), copy.deepcopy(pattern)):
         assert (twin, twin.num_colors) == (pattern, pattern.num_colors)
         assert_close(twin._entries(), pattern._entries())
+
+
+def test_a_pattern_is_coloured_only_when_that_is_needed(monkeypatch):
+    monkeypatch.delattr(coloring, "color")
+    matrix = SparseMatrix(torch.ones(4), Sparsity(MASK))
+    assert (matrix @ matrix.T).add_diagonal(1.0).solve(torch.ones(3)).shape == (3,)
+
+
+def test_colouring_breaks_no_graph():
+    def both(x, pattern):
+        gradient = sparse_jacobian(lambda x: 3 * x**2, pattern, check=False)(x)
+        return gradient.values, sparse_hessian(lambda x: (x**3).sum(), pattern, check=False)(
+            x
+        ).values
+
+    torch.compiler.reset()
+    graphs, x = [], torch.arange(1.0, 4)
+    compiled = torch.compile(both, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    for shift in (1, 2):
+        mask = (torch.eye(3) + torch.eye(3).roll(shift, 0)).bool()
+        assert_close(compiled(x, Sparsity(mask)), [(6 * x).diag()[mask]] * 2)
+    assert len(graphs) == 1
 
 
 def test_a_pickle_names_no_class_but_its_own():

@@ -30,6 +30,7 @@ nav:
       - masked-jacobians.md
       - per-sample.md
       - sparse.md
+      - solving.md
       - checkpoint.md
       - plots.md
   - translations.md

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.optimize import least_squares
-from scipy.sparse.linalg import spsolve
 
 from functx import jacobian_sparsity, sparse_jacobian
 
@@ -26,8 +25,7 @@ def newton(side):
     jacobian = sparse_jacobian(residual, pattern)
     print(pattern)
     for step in range(1, 7):
-        change = spsolve(jacobian(u).to_scipy(), residual(u).flatten().numpy())
-        u -= torch.from_numpy(change).view(side, side)
+        u -= jacobian(u).solve(residual(u).flatten()).view(side, side)
         print(f"  step {step}: largest residual {residual(u).abs().max():.1e}")
         if residual(u).abs().max() < 1e-13:
             return u, jacobian

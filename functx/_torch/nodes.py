@@ -1,5 +1,8 @@
 """What the nodes of an autograd graph remember of the operations that made them."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +11,9 @@ from torch.utils.hooks import RemovableHandle
 
 from functx._torch.operators import unwatched
 from functx._torch.running import outside_transforms
+
+_LOCK = threading.Lock()
+_own_hooks = 0
 
 
 def results_of(node: Node) -> list[Any]:
@@ -41,5 +47,23 @@ def _signed(value: Any) -> Any:
 
 
 def hooks_so_far() -> int:
-    """A count that grows whenever a hook is put on a tensor or a node, which neither will tell."""
-    return RemovableHandle.next_id
+    """A count that grows whenever a hook is put on a tensor or a node, which neither will tell.
+
+    Those of `stopping_at` do not count, as another thread may be using it.
+    """
+    with _LOCK:
+        return RemovableHandle.next_id - _own_hooks
+
+
+@contextmanager
+def stopping_at(nodes: list[Node]) -> Iterator[None]:
+    """Let a backward pass give the cotangents that reach `nodes`, but not go on through them."""
+    global _own_hooks
+    with _LOCK:
+        handles = [node.register_prehook(lambda given: (None,) * len(given)) for node in nodes]
+        _own_hooks += len(handles)
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()

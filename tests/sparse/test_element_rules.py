@@ -69,6 +69,7 @@ ELEMENTS = {
     "norm": lambda v: v / (1 + linalg.vector_norm(v, dim=-1, keepdim=True)),
     "along": lambda v: v.softmax(1).cumsum(-1) * v.log_softmax(-1) + (v + W[:, 0]).sort(1).values,
     "reorder": lambda v: v.sin().roll(1, 1) * v.cos().flip(-1),
+    "expand": lambda v: (v[:, None].expand(E, 3, 3) * W).sin().sum(1),
     "cross": lambda v: linalg.cross(v, v.sin() + W[:, 0]),
     "columns": lambda v: torch.stack([v[:, 0] * v[:, 1], v[..., -1].exp(), W[:, 0, 0]], -1),
     "unbind": lambda v: torch.stack([a * b for a in v.sin().unbind(1) for b in [v[:, 0]]]).T,
@@ -131,6 +132,7 @@ GATHERS = {
     "assigned": lambda u: u.index_put_((FIXED,), u.new_ones(()))[CELLS],
     "free nodes": lambda u: u.new_ones(NODES).index_put((~FIXED,), u[:4])[CELLS],
     "appended": lambda u: torch.cat([u.new_ones(2), u[1:-1].exp()])[CELLS],
+    "shared unknown": lambda u: u[CELLS] * u[:1].exp().expand(E, 1),
     "two fields": lambda u: u[CELLS] * u.exp()[CELLS.flip(1)],
 }
 
@@ -190,6 +192,7 @@ def test_fields_of_vectors():
         lambda v: v.sin().flatten().roll(1).view(E, 3) * v,
         lambda v: v.sin().roll(1) * v,
         lambda v: v.sin().cumsum(0),
+        lambda v: v.sin().index_fill(0, CELLS[:, 0], v[0, 0]),
         lambda v: v @ (v.T @ v),
         lambda v: F.pad(v.sin(), (0, 0, -1, 1)) * v,
         lambda v: v.sin()[:1].repeat(E, 1) * v,

@@ -170,7 +170,7 @@ def test_a_pattern_serves_other_indices_constants_and_functions():
 
 
 def test_threads_share_a_pattern():
-    with ThreadPoolExecutor(4) as pool:
+    with only_fast_paths(), ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda k: assert_right(CROWDED, (ENDS + k) % NODES), range(12)))
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from functx._torch.nodes import argument_of, hooks_so_far, results_of
+from functx._torch.nodes import argument_of, hooks_so_far, results_of, stopping_at
 
 
 def tracked(*shape):
@@ -30,3 +30,13 @@ def test_hooks_are_counted():
         before = hooks_so_far()
         register(print)
         assert hooks_so_far() > before
+
+
+def test_a_backward_pass_can_be_stopped():
+    x = tracked(1)
+    inner = 2 * x
+    y, before = 3 * inner + x, hooks_so_far()
+    with stopping_at([inner.grad_fn]):
+        assert torch.autograd.grad(y, [inner, x], retain_graph=True) == (3, 1)
+    assert torch.autograd.grad(y, x) == (7,)
+    assert hooks_so_far() == before

@@ -1,7 +1,6 @@
 """The numbers: the products of each stage, and their sum into the pattern's entries."""
 
 import math
-from contextlib import ExitStack
 from functools import reduce
 
 import torch
@@ -14,14 +13,12 @@ from functx._sparse.compression import CHUNK_NUMBERS, pick
 from functx._sparse.elements.chain import Chain
 from functx._sparse.elements.layout import Layout
 from functx._sparse.elements.reading import Value
-from functx._torch.nodes import results_of
+from functx._torch.nodes import results_of, stopping_at
 
 
 def blocks_of(chain: Chain, nodes: list[Node], chunk_size: int | None) -> list[Tensor]:
     """For each stage and each source of its blocks, the products `[products, *source]`."""
-    with ExitStack() as hooks:
-        for cut in chain.cuts:  # A stage's backward pass must not go on through a cut.
-            hooks.callback(nodes[cut].register_prehook(_stop).remove)
+    with stopping_at([nodes[cut] for cut in chain.cuts]):
         return [
             block
             for value, stage in chain.stages.items()
@@ -33,7 +30,7 @@ def blocks_of(chain: Chain, nodes: list[Node], chunk_size: int | None) -> list[T
 def assembled(blocks: list[Tensor], layout: Layout, nnz: int, eps: float | None) -> Tensor:
     """The values `[nnz]`. Unless `eps` is None, what the pattern lacks must be rounding."""
     constant, parts = layout.constant, []
-    flat = [block.flatten().to(constant.device, constant.dtype) for block in blocks]
+    flat = [block.to(constant).flatten() for block in blocks]
     for scale, factors in layout.terms:
         values = reduce(
             torch.mul, [flat[b] if at is None else pick(flat[b], at) for b, at in factors]
@@ -51,10 +48,6 @@ def assembled(blocks: list[Tensor], layout: Layout, nnz: int, eps: float | None)
             eps,
         )
     return entries[:nnz]
-
-
-def _stop(cotangents: tuple[Tensor, ...]) -> tuple[None, ...]:
-    return (None,) * len(cotangents)
 
 
 def _products(

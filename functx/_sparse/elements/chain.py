@@ -91,12 +91,14 @@ class Chain:
             if not links or len(moves) < len(links):
                 continue
             is_free = all(operand in unchanged for operand, _ in links)
-            for operand, link in links:
-                kept = max([1, *(axis.size for axis in link.axes)])
+            for operand, (axes, move) in links:
+                kept = max([1, *(axis.size for axis in axes)])
                 mixed = max(self.size(value), self.size(operand)) // kept
-                if link.move and link.move.kind != "same" and (is_free or mixed > kept):
+                # A cut after an expansion within each element would enlarge the blocks.
+                is_cheap = is_free and move and move.operator != "expand"
+                if move and move.kind != "same" and (is_cheap or mixed > kept):
                     cuts.add(value[0])
-            if is_free or value[0] in cuts:
+            if value[0] in cuts or (is_free and all(move.kind == "same" for _, move in moves)):
                 unchanged.add(value)
         return cuts
 

@@ -20,7 +20,7 @@ from functx._torch.recording import Recorded
 from functx._torch.running import outside_transforms
 from functx._torch.wrappers import is_batched, whole_batch
 
-_KEPT = 8  # how many outlines, or functions that take colours, one pattern remembers
+_KEPT = 4  # how many outlines, or functions that take colours, one pattern remembers
 
 Indices = dict[int, list[Tensor | None]]
 

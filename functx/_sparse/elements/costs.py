@@ -11,6 +11,7 @@ from functx._sparse.elements.reading import Value
 _PASS = 100_000  # to start a batch of backward passes
 _NODE = 10_000  # to run a node of a backward pass, or to read one
 _INDEXED = 3  # for a number that is found by an index
+_FUSED = 0.25  # for a number in compiled code
 _LAYOUT = 50  # how many assemblies it costs to work out their indices
 
 # How a pattern is used: for one call, for many, or for many of a compiled function.
@@ -26,17 +27,17 @@ class Size(NamedTuple):
 
 def elements_pay(chain: Chain, colors: int, nnz: int, use: Use) -> bool:
     """Whether the stages' products and their assembly take less than a product for each colour."""
-    start, node = (0, 0) if use == "compiled" else (_PASS, _NODE)
-    values = list(chain.links)
-    by_colors = start + node * len(values) + colors * _work(chain, values) + _INDEXED * nnz
-    products = sum(
-        start + node * len(stage.inside) + stage.products * _work(chain, stage.inside)
-        for stage in chain.stages.values()
-        if stage.products
-    )
+    # The compiler fuses the products and drops their overheads. The assembly stays as it is.
+    start, node, number = (0, 0, _FUSED) if use == "compiled" else (_PASS, _NODE, 1)
+
+    def cost(products: int, values: list[Value]) -> float:
+        return start + node * len(values) + number * products * _work(chain, values)
+
+    by_colors = cost(colors, list(chain.links)) + _INDEXED * nnz
+    products = sum(cost(s.products, s.inside) for s in chain.stages.values() if s.products)
     paths, entries = expected_size(chain)
     assembly = (_NODE * paths + _INDEXED * entries) * (_LAYOUT if use == "once" else 1)
-    return start + node * len(values) + products + assembly < by_colors
+    return _PASS + node * len(chain.links) + products + assembly < by_colors
 
 
 def expected_size(chain: Chain) -> Size:

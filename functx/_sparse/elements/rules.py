@@ -106,7 +106,7 @@ def _reshape(site: Site) -> Link:
 
 @rule("""
     Abs Acos Acosh Addcdiv Addcmul Asin Asinh Atan Atan2 Atanh Ceil Celu Clamp ClampMax ClampMin
-    Copysign Cos Cosh Deg2Rad Digamma Div Elu EluBackward Erf Erfc Erfinv Exp Exp2 Expand Expm1
+    Copysign Cos Cosh Deg2Rad Digamma Div Elu EluBackward Erf Erfc Erfinv Exp Exp2 Expm1
     Floor Fmax Fmin Fmod Frac Gelu GeluBackward Hardshrink Hardsigmoid Hardswish Hardtanh
     HardtanhBackward HuberLoss HuberLossBackward Hypot LeakyRelu LeakyReluBackward Lerp Lgamma Log
     Log10 Log1P Log2 LogSigmoid LogSigmoidBackward Logaddexp Logit MaskedFill Maximum Minimum Mish
@@ -117,6 +117,13 @@ def _reshape(site: Site) -> Link:
 """)
 def _elementwise(site: Site) -> Link:
     return site.mixing((), ())
+
+
+@rule("Expand")
+def _expand(site: Site) -> Link:
+    if math.prod(site.result) == math.prod(site.source):
+        return site.same()
+    return site.mixing((), (), Move("gather", "expand", (site.result,)))
 
 
 @rule("Add Sub Neg")
@@ -260,8 +267,9 @@ def _scatter(
         return site.along([dim])
     if site.input == 0:
         return site.mixing((), (), Move("spare", operator, (dim,)))
-    move = Move("scatter", operator, (dim,), 1 if alpha is None else alpha)
-    return site.along([dim], move) if site.source else Link([], move)
+    if site.name == "IndexFill" or (operator == "gather" and site.source != index.shape):
+        return Link([])  # Not each index moves a number of its own.
+    return site.along([dim], Move("scatter", operator, (dim,), 1 if alpha is None else alpha))
 
 
 @rule("Index UnsafeIndex IndexPut IndexPutImpl UnsafeIndexPut")

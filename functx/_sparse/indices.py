@@ -29,7 +29,7 @@ class Indices:
 def taken(x: Tensor, sources: Tensor) -> Tensor:
     """`x[..., sources]`."""
     if is_eager() and x.shape[:-1].numel() == 1:  # Compiled, its `vmap(grad(...))` mixes examples.
-        return x.flatten().index_select(0, sources).view(*x.shape[:-1], len(sources))
+        return x.reshape(x.shape[-1]).index_select(0, sources).view(*x.shape[:-1], len(sources))
     return x.gather(-1, sources.expand(*x.shape[:-1], len(sources)))
 
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.func import vmap
 
 from functx._core.chunking import chunked
 from functx._core.memory import check_fits
+from functx._torch.batching import over_first_dim
 from functx._torch.running import in_forward_ad, is_traced
 from functx._torch.wrappers import is_recorded
 
@@ -119,7 +119,7 @@ def _products(
         zero = [x.new_zeros((1, *x.shape[1:])) for x in seeds]
         return [x[:0] for x in _products(product, zero, vectorize)]
     if vectorize:
-        return vmap(product)(seeds)
+        return over_first_dim(product, seeds)
     return [x.unsqueeze(0) for x in product([seed[0] for seed in seeds])]
 
 

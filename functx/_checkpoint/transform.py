@@ -6,7 +6,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -20,10 +20,11 @@ from functx._core.log import log_slow_path
 from functx._torch.running import in_transform, is_traced, running_transforms
 from functx._torch.saved import node_count
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
-def checkpoint(f: _F, /) -> _F:
+def checkpoint(f: Callable[_P, _R], /) -> Callable[_P, _R]:
     """Make `f` run again in the backward pass, in place of keeping its intermediate results.
 
     Plain spelling: `f`. Only the arguments and the other tensors that `f` reads are kept. The
@@ -50,16 +51,15 @@ def checkpoint(f: _F, /) -> _F:
     check_callable(f, "checkpoint")
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        compiling = torch.compiler.is_dynamo_compiling()
+        if not torch.is_grad_enabled() or (compiling and in_transform()):
             return f(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() and not in_transform():
+        if compiling:
             with suppress(_NotCompiled):
                 return _compiled(f, args, kwargs)
-        elif torch.compiler.is_dynamo_compiling():
-            return f(*args, **kwargs)
         return uncompiled(_eager)(f, args, kwargs)
 
-    return cast(_F, named_after(f, checkpointed))
+    return named_after(f, checkpointed)
 
 
 def _eager(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -7,10 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch.utils import checkpoint
 
-_REFUSING_ITS_CALL = (
-    torch.autograd.graph.saved_tensors_hooks.__enter__.__code__,  # use_reentrant=False
-    torch.autograd.Function.apply.__code__,  # use_reentrant=True
-)
+_SETTING_HOOKS = torch.autograd.graph.saved_tensors_hooks.__enter__.__code__
 
 
 @contextmanager
@@ -29,7 +26,11 @@ def explaining_torch_checkpoint() -> Iterator[None]:
 
 
 def _is_refusal(error: RuntimeError) -> bool:
-    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if codes[-1] is checkpoint.CheckpointFunction.backward.__code__:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if frames[-1].f_code is _SETTING_HOOKS:
+        return frames[-2].f_globals is vars(checkpoint)
+    if frames[-1].f_code is checkpoint.CheckpointFunction.backward.__code__:
         return True
-    return codes[-1] in _REFUSING_ITS_CALL and codes[-2].co_filename == checkpoint.__file__
+    # `Function.apply` refuses the reentrant kind. It has a frame only in some versions of torch.
+    caller = frames[-2 if frames[-1].f_globals is vars(torch.autograd.function) else -1]
+    return caller.f_globals is vars(checkpoint) and bool(caller.f_locals.get("use_reentrant"))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._functorch import eager_transforms
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 _TRANSFORMS_FILE = eager_transforms.__file__
@@ -26,6 +27,7 @@ class Saved(NamedTuple):
     name: str
     at: int | None
     handle: Any  # takes `register_hooks(pack, unpack)`
+    owner: Any  # In torch 2.11 a custom Function's node lives only as long as what follows it.
 
     @property
     def content(self) -> Any:
@@ -39,7 +41,7 @@ class Saved(NamedTuple):
 
     def unpack(self) -> Tensor:
         """The tensor as a backward pass gets it, which raises if it was changed in place."""
-        is_custom = isinstance(self.node, torch.autograd.function.BackwardCFunction)
+        is_custom = isinstance(self.node, BackwardCFunction)
         value = getattr(self.node, "saved_tensors" if is_custom else f"_saved_{self.name}")
         return value if self.at is None else value[self.at]
 
@@ -51,22 +53,19 @@ def node_count() -> int:
 
 def saved_since(count: int, outputs: Iterable[Tensor], inputs: Iterable[Tensor]) -> list[Saved]:
     """What the nodes between `inputs` and `outputs` hold, if made since `count`, oldest first."""
-    pending, made = [y.grad_fn for y in outputs], range(count, node_count())
-    seen, nodes = {None, *(x.grad_fn for x in inputs)}, {}
+    pending: list[tuple[Any, Any]] = [(y.grad_fn, y) for y in outputs]
+    made, ends, owners = range(count, node_count()), {None, *(x.grad_fn for x in inputs)}, {}
     while pending:
-        node: Any = pending.pop()
-        if node not in seen and node._sequence_nr() in made:
-            seen.add(node)
-            nodes[node] = node._sequence_nr()
-            pending += [source for source, _ in node.next_functions]
+        node, owner = pending.pop()
+        if node not in ends and node not in owners and node._sequence_nr() in made:
+            owners[node] = owner if isinstance(node, BackwardCFunction) else node
+            pending += [(source, owners[node]) for source, _ in node.next_functions]
     found = []
-    for node in sorted(nodes, key=nodes.__getitem__):
+    for node in sorted(owners, key=lambda node: node._sequence_nr()):
         for name in _names(type(node)):
             handles = getattr(node, f"_raw_saved_{name}")
-            if isinstance(handles, tuple):
-                found += [Saved(node, name, at, handle) for at, handle in enumerate(handles)]
-            else:
-                found.append(Saved(node, name, None, handles))
+            listed = enumerate(handles) if isinstance(handles, tuple) else [(None, handles)]
+            found += [Saved(node, name, at, handle, owners[node]) for at, handle in listed]
     return found
 
 
@@ -102,7 +101,7 @@ def _call_stack(thread: int) -> list[CodeType]:
 
 
 def _names(kind: Any) -> list[str]:
-    if issubclass(kind, torch.autograd.function.BackwardCFunction):
+    if issubclass(kind, BackwardCFunction):
         return ["tensors"]  # Not cached: `torch.func` makes a class for each call.
     return _names_in_builtin(kind)
 

@@ -88,38 +88,36 @@ def custom_root(
     if not (pattern is None or isinstance(pattern, Sparsity)):
         pattern = uncompiled(Sparsity)(pattern)
 
-    def differentiable_root(x0: Tree, args: tuple[Any, ...]) -> Tree:
+    def linear_system(call: _Call, root: _Root, r: Tensor) -> systems.System:
+        x, constant = root.x, partial(root.residual, tensors=call.constants)
+        if solve is not None:
+            inverse = systems.matrix_free(
+                solve, root.residual, x, call.constants, call.closure, root.eps_of_products()
+            )
+        elif pattern is not None:
+            inverse = systems.sparse(sparse_jacobian(constant, pattern)(x).detach())
+        else:
+            inverse = systems.dense(constant, x)
+        return systems.System(inverse, x, r, max(rtol, 4 * root.eps()), atol)
+
+    def differentiable(x0: Tree, args: tuple[Any, ...]) -> Tree:
         call = _Call(residual, x0, args)
         if not (torch.is_grad_enabled() or in_transform() or in_forward_ad()):
             return call.solved(solver)
         call.rehearse()
-        root = call.solved(solver)
-        x, restore = _ravelled(root)
-
-        def flat(x: Tensor, tensors: Sequence[Tensor] = call.tensors) -> Tensor:
-            return call.residual(restore(x), tensors).to(x.dtype)
-
-        r = flat(x)
+        found = call.solved(solver)
+        root = _Root(call, found)
+        flat = partial(root.residual, tensors=call.tensors)
+        r = flat(root.x)
         who = derivatives_of(r)
-        if not (len(x) and any(who)):
-            return root
-        dtypes = [leaf.dtype for leaf in pytree.flatten(root).leaves]
-        rounding = 4 * max(torch.finfo(dtype).eps for dtype in dtypes)  # No solver gets closer.
-        constant = partial(flat, tensors=call.constants)
+        if not (len(r) and any(who)):
+            return found
         with torch.no_grad():
-            if solve is not None:
-                dtypes += [torch.bfloat16] * is_autocast(x.device)
-                eps = max(product_eps(dtype, x.device) for dtype in dtypes)
-                inverse = systems.matrix_free(solve, flat, x, call.constants, call.closure, eps)
-            elif pattern is not None:
-                inverse = systems.sparse(sparse_jacobian(constant, pattern)(x).detach())
-            else:
-                inverse = systems.dense(constant, x)
-        system = systems.System(inverse, x, r, max(rtol, rounding), atol)
-        return restore(with_derivatives(flat, x, r, system, who))
+            system = linear_system(call, root, r)
+        return root.tree(with_derivatives(flat, root.x, r, system, who))
 
     def root(x0: Tree, /, *args: Any) -> Tree:
-        return uncompiled(differentiable_root)(x0, args)
+        return uncompiled(differentiable)(x0, args)
 
     return named_after(solver, root)
 
@@ -146,7 +144,6 @@ class _Call:
 
     def residual(self, x: Tree, tensors: Sequence[Tensor]) -> Tensor:
         """The residual as a vector, with `tensors` in `args`."""
-        x = pytree.tree_map(torch.clone, x)  # It may write into them.
         r = ravel_pytree(self._residual(x, *self._join(tensors)))[0]
         size = sum(leaf.numel() for leaf in pytree.flatten(x).leaves)
         if len(r) != size:
@@ -160,8 +157,9 @@ class _Call:
 
     def rehearse(self) -> None:
         """Run the residual at `x0`, to learn what it closes over before the solver meets that."""
+        x0 = pytree.unflatten(self._skeleton, [x.clone() for x in self._starts])
         with torch.no_grad(), self.closure.noting():
-            r = self.residual(pytree.unflatten(self._skeleton, self._starts), self.constants)
+            r = self.residual(x0, self.constants)
         if batch_levels(r).difference(*map(batch_levels, [*self._starts, *self.tensors])):
             raise ValueError(BATCHED_CLOSURE)
 
@@ -189,7 +187,8 @@ class _Call:
         for at, leaf in enumerate(leaves):
             if not isinstance(leaf, Tensor):
                 leaf = as_tensor(leaf, pytree.leaf_name(name, skeleton, at), None, self._dtype)
-                leaf = leaf.to(self._device, None if leaf.is_complex() else self._dtype)
+                real = leaf.dtype if leaf.is_floating_point() else torch.get_default_dtype()
+                leaf = leaf.to(self._device, None if leaf.is_complex() else self._dtype or real)
             if not leaf.is_floating_point():
                 fix = "split it with torch.view_as_real" if leaf.is_complex() else "convert it"
                 raise TypeError(
@@ -200,8 +199,27 @@ class _Call:
         return pytree.Flat(leaves, skeleton)
 
 
-def _ravelled(root: Tree) -> tuple[Tensor, Callable[[Tensor], Tree]]:
-    """`root` as a vector of at least float32, and the way back to its own types."""
-    x, restore = ravel_pytree(root)
-    dtype = x.dtype
-    return x.to(accumulation_dtype(dtype)), lambda wide: restore(wide.to(dtype))
+class _Root:
+    """The solver's result as the constant vector `x`, of at least float32."""
+
+    def __init__(self, call: _Call, found: Tree) -> None:
+        self._call, self._dtypes = call, [leaf.dtype for leaf in pytree.flatten(found).leaves]
+        x, self._restore = ravel_pytree(found)
+        self.x, self._dtype = x.to(accumulation_dtype(x.dtype)), x.dtype
+
+    def tree(self, x: Tensor) -> Tree:
+        """`x` in the shapes and types of the result. Unlike views, its leaves can be written to."""
+        return pytree.tree_map(torch.clone, self._restore(x.to(self._dtype)))
+
+    def residual(self, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        """The residual from vector to vector, with `tensors` in `args`."""
+        return self._call.residual(self.tree(x), tensors).to(x.dtype)
+
+    def eps(self) -> float:
+        """The relative rounding of the result, which no solver can beat."""
+        return max(torch.finfo(dtype).eps for dtype in self._dtypes)
+
+    def eps_of_products(self) -> float:
+        """The relative rounding in the residual's matrix products."""
+        dtypes = self._dtypes + [torch.bfloat16] * is_autocast(self.x.device)
+        return max(product_eps(dtype, self.x.device) for dtype in dtypes)

@@ -5,12 +5,19 @@ import torch
 from torch.func import grad, jacfwd, jacrev, jvp, linearize, vmap
 from torch.testing import assert_close
 
-from functx import masked_jacrev, per_sample_jacrev, sparse_hessian, sparse_jacobian
-from functx._root import custom_root
+from functx import (
+    checkpoint,
+    custom_root,
+    masked_jacrev,
+    per_sample_jacrev,
+    sparse_hessian,
+    sparse_jacobian,
+)
 from tests.nesting import (
     assert_autograd,
     assert_compiles,
     assert_dtypes,
+    assert_duals_inside_transforms,
     assert_each_argument,
     assert_lawful,
     assert_nests,
@@ -33,6 +40,7 @@ def test_the_other_systems_nest(system):
     compared = of_a(custom_root(residual, fsolve, **SYSTEMS[system])), of_a(unrolled), A
     assert_nests(*compared, depth=2)
     assert_dtypes(*compared)
+    assert_duals_inside_transforms(*compared)
     assert_compiles(*compared)
 
 
@@ -155,6 +163,7 @@ def test_inside_other_functx_transforms(system):
         sparse_hessian(lambda a: root(a).prod())(A).to_dense(),
         jacrev(jacrev(lambda a: plain(a).prod()))(A),
     )
+    assert_close(jacrev(jacrev(checkpoint(root)))(A), jacrev(jacrev(plain))(A))
     batch = torch.stack([A, A.flip(0)])
     assert_close(
         per_sample_jacrev(lambda a, b: root(a * b))(A, batch),

@@ -13,8 +13,7 @@ from torch.func import debug_unwrap, functional_call, grad, hessian, jacfwd, jac
 from torch.linalg import LinAlgError
 from torch.testing import assert_close
 
-from functx import SparseMatrix, Sparsity, params_of, sparse_jacobian
-from functx._root import custom_root
+from functx import SparseMatrix, Sparsity, custom_root, params_of, sparse_jacobian
 from functx._sparse import superlu
 from functx._torch.running import in_transform
 from tests.root.problems import (
@@ -194,6 +193,14 @@ def test_threads_share_a_function():
     with ThreadPoolExecutor(4) as pool:
         got = torch.stack(list(pool.map(lambda a: root(X0, a), batch)))
     assert_close(got, vmap(jacrev(unrolled, 1), (None, 0))(X0, batch))
+
+
+def test_the_result_may_be_written_to():
+    assert_close(gradient(lambda *a: custom_root(residual, fsolve)(*a).mul_(2)), 2 * WANTED.sum(0))
+
+
+def test_numbers_alone():
+    assert_close(custom_root(lambda x: x * x - 2, lambda _: 2**0.5)(1), torch.tensor(2**0.5))
 
 
 def test_no_unknowns():

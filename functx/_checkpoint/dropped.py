@@ -15,7 +15,8 @@ from functx._checkpoint.runs import Call, not_repeatable
 from functx._core.eager import uncompiled
 from functx._torch.operators import unwatched
 from functx._torch.saved import Saved, node_count, saved_since
-from functx._torch.substituting import storage_of, unseen, without_transforms
+from functx._torch.state import storage_id
+from functx._torch.substituting import unseen, without_transforms
 
 
 def drop_saved_tensors(call: Call, first_node: int) -> None:
@@ -27,7 +28,7 @@ def drop_saved_tensors(call: Call, first_node: int) -> None:
             content = own.content
             if isinstance(content, _Slot):  # A checkpoint inside this one need keep nothing.
                 content.graph, graph.slots[at] = graph, content
-            elif content is not None and not own.is_packed and storage_of(content) in call.storages:
+            elif content is not None and not own.is_packed and storage_id(content) in call.storages:
                 graph.slots[at] = slot = _Slot(graph, content.shape)
                 own.handle.register_hooks(lambda _, slot=slot: slot, lambda s: s.graph.unpack(s))
 

@@ -19,6 +19,7 @@ from torch.nn.parameter import is_lazy
 from functx._core.checks import describe
 from functx._torch.operators import Operator, name_of, named_arguments, written_arguments
 from functx._torch.running import is_traced, running_transforms
+from functx._torch.state import storage_id
 from functx._torch.substituting import (
     ENDED,
     Substituting,
@@ -27,7 +28,6 @@ from functx._torch.substituting import (
     batched_like,
     function_modes,
     level_of,
-    storage_of,
     unseen,
     unwrappings,
 )
@@ -160,8 +160,8 @@ class FirstRun(Run):
         self.pinned: set[int] = set()
         self.obstacle: str | None = None
         self.positions: dict[int, int] = {}  # by address
-        self.sharing: dict[int, list[int]] = {}  # by storage, the positions that view it
-        self.storages: set[int] = set()  # of all results of operators
+        self.sharing: dict[int | None, list[int]] = {}  # by storage, the positions that view it
+        self.storages: set[int | None] = set()  # of all results of operators
         self._arguments: set[int] = set()
 
     def substitute(self, x: Tensor, func: Any, original: Tensor) -> Tensor:
@@ -178,7 +178,7 @@ class FirstRun(Run):
             self.given[address_of(outside)] = outside
             self.tensors.append(outside)
             self.notes.reads.append(Read(func, outside.shape, outside.dtype, outside.requires_grad))
-            self.sharing.setdefault(storage_of(debug_unwrap(outside)), []).append(at)
+            self.sharing.setdefault(storage_id(outside), []).append(at)
         original = unwrappings(original)[len(wrappers)]
         self.notes.objects[id(original)] = weakref.ref(original), at
         if func is None:
@@ -192,7 +192,7 @@ class FirstRun(Run):
             self.obstacle = "it runs a trace, such as the detection of a sparsity pattern"
         if func == _SET_DATA:
             with unseen():
-                self._save_before_write(debug_unwrap(args[0]))
+                self._save_before_write(args[0])
         result = func(*args, **kwargs)
         if func is Tensor.__bool__ and is_batched(args[0]):
             self.notes.verdicts.append(result)
@@ -209,11 +209,11 @@ class FirstRun(Run):
                 for x in _tensors_in([named[name] for name in names]):
                     self._save_before_write(x)
         result = super().run_operator(op, args, kwargs)
-        self.storages.update([storage_of(y) for y in _tensors_in(result)])
+        self.storages.update([storage_id(y) for y in _tensors_in(result)])
         return result
 
-    def _save_before_write(self, plain: Tensor) -> None:
-        for at in self.sharing.get(storage_of(plain), ()):
+    def _save_before_write(self, x: Tensor) -> None:
+        for at in self.sharing.get(storage_id(x), ()):
             if at not in self.before:
                 self.before[at] = debug_unwrap(self.tensors[at]).clone()
 

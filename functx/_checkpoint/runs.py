@@ -16,9 +16,9 @@ from functx._core.draws import Draw, Draws
 from functx._portable import PortableKernels
 from functx._torch.modules import before_each_module
 from functx._torch.settings import eager_stance
+from functx._torch.state import buffer_table
 from functx._torch.substituting import (
     address_of,
-    attribute_tables,
     batched_like,
     function_modes,
     under_only,
@@ -54,7 +54,7 @@ class Call:
         if self.obstacle:
             return
         self._leaves, self._structure = torch_pytree.tree_flatten(self.result)
-        self.storages = run.storages - run.sharing.keys()
+        self.storages = run.storages - {None, *run.sharing}
         with unseen():
             leaves = enumerate(self._leaves)
             self.outputs = {at: y for at, y in leaves if isinstance(y, Tensor) and run.has_made(y)}
@@ -181,7 +181,7 @@ def _discarding_assignments(f: Callable[..., Any], run: SecondRun) -> Iterator[N
     tables: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
 
     def remember(module: nn.Module) -> None:
-        for table in attribute_tables(module):
+        for table in (vars(module), buffer_table(module)):
             tables.setdefault(id(table), (table, dict(table)))
 
     if isinstance(owner := getattr(f, "__self__", None), nn.Module):

@@ -6,7 +6,7 @@ from functools import wraps
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import TorchFunctionMode, handle_torch_function
@@ -65,11 +65,6 @@ def address_of(x: Tensor) -> int:
     return x._cdata
 
 
-def storage_of(x: Tensor) -> int:
-    """What identifies the memory of a plain tensor, and of all its views."""
-    return x.untyped_storage()._cdata if torch._C._has_storage(x) else address_of(x)
-
-
 def unwrappings(x: Tensor) -> list[Tensor]:
     """`x`, then what it wraps, and so on down to a plain tensor."""
     found = [x]
@@ -114,8 +109,3 @@ def without_transforms() -> Iterator[None]:
     older_vmap = torch._C.DispatchKeySet(key)
     with temporarily_clear_interpreter_stack(), torch._C._ExcludeDispatchKeyGuard(older_vmap):
         yield
-
-
-def attribute_tables(module: nn.Module) -> list[dict[str, Any]]:
-    """Where an assignment of a tensor to an attribute of `module` ends up."""
-    return [vars(module), module._buffers]

@@ -584,6 +584,7 @@ def test_compiled_code_recomputes(breaks):
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch fails here without checkpoint too")
 def test_a_graph_break_inside_a_compiled_grad():
     def gradient(loss):
         def broken(*args):

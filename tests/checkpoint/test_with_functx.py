@@ -36,6 +36,14 @@ def per_sample(transform, **options):
     return job
 
 
+def cube_root(wrap):
+    def f(a):
+        residual = wrap(lambda x: x**3 - a.exp())
+        return functx.custom_root(residual, lambda _: (a.detach() / 3).exp())(torch.ones_like(a))
+
+    return f
+
+
 def repeated(x):
     return torch.cat([x, x, x[:1]])
 
@@ -58,6 +66,8 @@ AROUND = {
     "per_sample_jacrev": per_sample(functx.per_sample_jacrev),
     "per_sample_norms": per_sample(functx.per_sample_norms, chunk_size=2),
     "ntk": per_sample(functx.ntk),
+    "clipped_grad": per_sample(functx.clipped_grad, max_norm=0.5),
+    "custom_root": lambda wrap, x: hessian(total(cube_root(wrap)))(x[0]),
 }
 
 
@@ -102,6 +112,25 @@ def test_per_sample_with_dropout_and_branches(randomness):
 
         torch.manual_seed(0)
         return functx.per_sample_jacrev(loss, randomness=randomness)(double(9), double(6, 9))
+
+    assert_close(job(checkpoint), job(lambda f: f))
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_per_sample_with_state(in_a_loop):
+    def job(wrap):
+        torch.manual_seed(0)
+        block = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+        model = Stack(wrap, block, block).double()
+        params = {name: p.detach().exp() for name, p in model.named_parameters()}
+
+        def loss(params, x):
+            scale = x[0].item() if in_a_loop else x[0]
+            return scale * functional_call(model, params, (x,)).sin().sum()
+
+        jacobian = functx.per_sample_jacrev(loss, chunk_size=2)(params, double(3, 4))
+        return jacobian, dict(model.named_buffers())
 
     assert_close(job(checkpoint), job(lambda f: f))
 

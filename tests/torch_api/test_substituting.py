@@ -1,7 +1,6 @@
 """What handing a function other tensors assumes of torch's private API."""
 
 import torch
-from torch import nn
 from torch.func import grad, jvp, vmap
 from torch.overrides import TorchFunctionMode
 
@@ -12,12 +11,10 @@ from functx._torch.substituting import (
     Substituting,
     address_of,
     are_of_vmap,
-    attribute_tables,
     batched_by_all,
     batched_like,
     function_modes,
     level_of,
-    storage_of,
     under_only,
     unseen,
     unwrappings,
@@ -60,10 +57,9 @@ def test_a_question_is_put_about_the_substitute():
         assert is_recorded(x)
 
 
-def test_identities():
-    x, sparse = torch.ones(4), torch.ones(4).to_sparse()
-    assert address_of(x) != address_of(view := x[1:])
-    assert storage_of(x) == storage_of(view) != storage_of(sparse)
+def test_an_address_is_a_tensor_s_own():
+    x = torch.ones(4)
+    assert address_of(x.contiguous()) == address_of(x) != address_of(x[:])
 
 
 def test_wrappers_come_off_and_go_on():
@@ -107,9 +103,3 @@ def test_only_the_innermost_tangent_is_dropped_under_a_vmap():
         return y
 
     assert torch.equal(jvp(inner, (x,), (3 * x,))[1], 3 * x)
-
-
-def test_assignments_go_to_the_tables():
-    module = nn.BatchNorm1d(1)
-    module.running_mean = module.other = x = torch.ones(1)
-    assert [sum(y is x for y in table.values()) for table in attribute_tables(module)] == [1, 1]

@@ -1,7 +1,7 @@
 """The two linear maps under every reduction: summing into segments, and spreading back out."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,12 @@ from functx._core.memory import on_huge_pages
 from functx._segments.rules import Rule
 from functx._torch.questions import is_plain
 
+How: TypeAlias = Literal["sum", "amax", "amin", "prod"]
+
 SMALL = 2**13  # With fewer elements, a call's time goes to Python and not to its kernels.
+_LARGE = 2**16
+_LONG_ROW = 16  # From this length on, torch's kernels take a row at a time.
+_PAIRS = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
 class Segments(NamedTuple):
@@ -44,10 +49,10 @@ class Segments(NamedTuple):
         ids = self.aligned(self.ids, ndim)
         return Segments(ids, *self[1:]).sum(ones_for(ids))
 
-    def scatter(
-        self, x: Tensor, how: Literal["sum", "amax", "amin", "prod"] = "sum", start: float = 0
-    ) -> Tensor:
+    def scatter(self, x: Tensor, how: How = "sum", start: float = 0) -> Tensor:
         """torch's own scatter reduction, whose derivatives are right only for a sum."""
+        if self.by_rules and x.numel() >= _LARGE and _has_short_rows(x, self):
+            return _scatter_by_columns(x, self, how, start)
         shape, index = self.shape(x, self.size), self.expanded(x)
         try:
             if how != "sum":
@@ -137,7 +142,7 @@ def _sum_values(x: Tensor, segments: Segments) -> Tensor:
 def _suits_sorting(x: Tensor, ids: Tensor, size: int) -> bool:
     """Whether torch's radix sort and its vectorised `embedding_bag` both apply."""
     rows = x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() and len(x) >= 2**15
-    if not (rows and math.prod(x.shape[1:]) >= 16):
+    if not (rows and math.prod(x.shape[1:]) >= _LONG_ROW):
         return False
     low, high = ids.aminmax()
     return 0 <= int(low) <= int(high) < size < 2**31
@@ -147,6 +152,26 @@ _SUM = Rule("sum", _sum_values, lambda cotangent, segments: segments.spread(cota
 _SPREAD = Rule(
     "spread", _spread_values, lambda cotangent, segments: segments.sum(cotangent), per_entry=True
 )
+
+
+def _has_short_rows(x: Tensor, segments: Segments) -> bool:
+    table = segments.dim == 0 and segments.ids.ndim == 1 and x.is_cpu and x.is_contiguous()
+    return table and is_plain(x) and segments.size <= len(x) < x.numel() < _LONG_ROW * len(x)
+
+
+def _scatter_by_columns(x: Tensor, segments: Segments, how: How, start: float) -> Tensor:
+    """torch scatters short rows a column at a time, and gives each thread some of the columns.
+
+    In a transposed result the threads share no cache line. And the sum of two columns takes one
+    pass, as the sum of complex numbers.
+    """
+    rows = x.view(len(x), -1)
+    if how == "sum" and x.dtype in _PAIRS and rows.shape[1] % 2 == x.storage_offset() % 2 == 0:
+        rows = rows.resolve_neg().view(_PAIRS[x.dtype])
+    columns = segments._replace(dim=1).scatter(rows.T, how, start)
+    result = x.new_empty(segments.shape(x, segments.size))
+    result.view(segments.size, -1).view(rows.dtype).copy_(columns.T)
+    return result
 
 
 def _scatter_reduce(start: Tensor, dim: int, index: Tensor, x: Tensor, how: str) -> Tensor:

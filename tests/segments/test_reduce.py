@@ -1,3 +1,5 @@
+import itertools
+import math
 from functools import partial
 
 import numpy as np
@@ -384,6 +386,24 @@ def test_many_long_rows_are_summed_in_sorted_order():
     for bad in (-1, 10**4, 2**32):
         with pytest.raises(IndexError, match=f"id {bad},"):
             segment_reduce(x, ids.index_fill(0, torch.tensor(7), bad), num_segments=10**4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64], ids=str)
+@pytest.mark.parametrize(("row", "offset"), [((2, 3), 0), ((3,), 0), ((4,), 1)])
+def test_many_short_rows_are_reduced_by_columns_to_the_same_bits(row, offset, dtype):
+    count = 2**15
+    x = (9 * torch.randn(count * math.prod(row) + offset)).to(dtype)[offset:].view(count, *row)
+    if dtype.is_floating_point:
+        x.view(count, -1)[:2, 0] = torch.tensor([INF, NAN])
+    ids = torch.randint(5000, (count,))
+    shaped = ids.view(-1, *[1] * len(row)).expand(x.shape)  # which takes the general road
+    for reduce, size in itertools.product(("sum", "max", "prod"), (5000, 5003)):
+        with operators_run() as ran:
+            got = segment_reduce(x, ids, reduce, size)
+        assert "permute" in ran and got.is_contiguous()
+        assert_close(got, segment_reduce(x, shaped, reduce, size), rtol=0, atol=0, equal_nan=True)
+    with pytest.raises(IndexError, match="outside range"):
+        segment_reduce(x, ids, "sum", 4000)
 
 
 @pytest.mark.parametrize(

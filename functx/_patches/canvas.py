@@ -1,5 +1,6 @@
 """Blending what a function returns for each window into one result."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,9 @@ from functx._patches.resolution import Resolution
 from functx._patches.tiling import Box, Piece, Run, layouts, windows_in
 from functx._patches.windows import Blend
 from functx._torch.questions import may_be_differentiated
+from functx._torch.running import is_traced
+
+_SLAB = 2**16  # the total weights that are held at a time
 
 
 class Canvas:
@@ -44,12 +48,15 @@ class Canvas:
         self.blend = Blend(window, self.axes, first)
         # The backward pass of each write in place would cost the whole canvas.
         only = len(blocks) == 1 and first.shape[0] == windows_in(blocks[0])
-        self.at_once = only or may_be_differentiated(first)
+        factors = [first] if self.blend.weights is None else [first, self.blend.weights]
+        self.at_once = only or any(may_be_differentiated(x) for x in factors)
         self.pending: list[list[tuple[Tensor, Box]]] = [[] for _ in blocks]
-        self.total: Tensor | None = None
+        self.sums: Tensor | None = None
+        self.chunks = 0
 
     def add(self, results: Tensor, chunk: Sequence[Piece]) -> None:
         """Take in the `[windows, *result]` of one chunk."""
+        self.chunks += 1
         parts = results.split([windows_in(box) for _, box in chunk])
         for part, (block, box) in zip(parts, chunk, strict=True):
             self._note_extents(part, box)
@@ -58,19 +65,28 @@ class Canvas:
             return
         for waiting in self.pending:
             for part, box in waiting:
-                self._write(*self._share(part, box))
+                sums, margins = self._summed(part, box)
+                if self.sums is None:
+                    self.sums = pad(sums, margins, "constant")
+                else:
+                    crop(self.sums, margins).add_(sums)
         self.pending = [[] for _ in self.blocks]
 
     def finish(self) -> Tensor:
-        total = self.total
-        for waiting, block in zip(self.pending, self.blocks, strict=True):
-            if waiting:
+        """The weighted mean of all that was added."""
+        mean = self.sums
+        if mean is None:
+            for waiting, block in zip(self.pending, self.blocks, strict=True):
                 parts = [part for part, _ in waiting]
-                share = self._share(torch.cat(parts) if len(parts) > 1 else parts[0], block)
-                placed = pad(*share, "constant")
-                total = placed if total is None else total + placed
-        assert total is not None
-        return total.to(self.dtype).contiguous()
+                results = torch.cat(parts) if len(parts) > 1 else parts[0]
+                sums = pad(*self._summed(results, block), "constant")
+                mean = sums if mean is None else mean + sums
+            assert mean is not None
+            mean = self.blend.mean(mean)
+        else:
+            slabs = min(self.chunks, math.prod(self.extents) // _SLAB + 1)
+            self.blend.divide_in_place(mean, 1 if is_traced() else slabs)
+        return mean.to(self.dtype).contiguous()
 
     def _note_extents(self, results: Tensor, box: Box) -> None:
         for at, (axis, run) in enumerate(zip(self.axes, box, strict=True)):
@@ -88,8 +104,8 @@ class Canvas:
         """Where the result of the first window of `run` starts."""
         return self.along[at].of(run.start + self.along[at].dropped)
 
-    def _share(self, results: Tensor, box: Box) -> tuple[Tensor, list[Axis]]:
-        """What `box` adds to the result, and the margins that surround it there."""
+    def _summed(self, results: Tensor, box: Box) -> tuple[Tensor, list[Axis]]:
+        """The weighted sum of the `results` of `box`, and its margins in the whole."""
         local, margins = [], []
         for at, (axis, run) in enumerate(zip(self.axes, box, strict=True)):
             start = run.first * axis.step
@@ -105,11 +121,4 @@ class Canvas:
         grid = results.unflatten(0, [run.windows for run in box])
         in_patches, in_windows = layouts(local, grid.ndim)
         patches = grid.movedim(in_windows, in_patches)
-        firsts, tiles = [run.first for run in box], [run.tiles for run in box]
-        return self.blend.share(patches, local, firsts, tiles), margins
-
-    def _write(self, share: Tensor, margins: Sequence[Axis]) -> None:
-        if self.total is None:
-            self.total = pad(share, margins, "constant")
-        else:
-            crop(self.total, margins).add_(share)
+        return self.blend.summed(patches, local, [run.tiles for run in box]), margins

@@ -88,7 +88,8 @@ def fold(
     if reduce == "sum":
         x = crop(overlap_add(patches, axes) if layout is None else layout.add(patches), axes)
     elif layout is None:
-        x = Blend(window, axes, patches).share(patches, axes, [0] * len(axes), [1] * len(axes))
+        blend = Blend(window, axes, patches)
+        x = blend.mean(blend.summed(patches, axes))
     else:
         weights = weights_of(window, axes, patches).expand(patches.shape)
         x = crop(divided(layout.add(patches * weights), layout.add(weights), window), axes)

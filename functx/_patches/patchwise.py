@@ -21,7 +21,7 @@ from functx._patches.geometry import Ints, axes_of, check_mode, entries, per_dim
 from functx._patches.resolution import Resolutions, Scale, tiled_dims
 from functx._patches.tiling import Piece, Windows, halo_runs, padded_runs, plan
 from functx._patches.windows import check_window
-from functx._portable import PortableKernels
+from functx._portable import transformable
 
 
 def patchwise(
@@ -163,8 +163,7 @@ def _on_windows(f: Callable[[Tensor], Any], windows: Tensor, direct: bool) -> py
     if direct:
         return pytree.Flat([y.unsqueeze(0) for y in on_window(windows[0])], skeletons[0])
     try:
-        with PortableKernels():
-            leaves = list(torch.vmap(on_window, randomness="different")(windows))
+        leaves = list(torch.vmap(transformable(on_window), randomness="different")(windows))
     except RuntimeError as error:
         error.add_note("patchwise ran f under vmap; chunk_size=1 calls it directly on each tile")
         raise

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import TensorLike, as_tensor, describe
+from functx._core.chunking import chunks
 from functx._core.guards import checked
 from functx._patches.geometry import Axis
 from functx._patches.kernels import crop, overlap_add, take
@@ -77,31 +78,47 @@ class Blend:
                 for at, axis in enumerate(axes)
             ]
 
-    def share(
-        self, patches: Tensor, box: Sequence[Axis], firsts: Sequence[int], merged: Sequence[int]
-    ) -> Tensor:
-        """What the `patches` of a `box`, whose first are numbered `firsts`, add to the mean.
+    def summed(self, patches: Tensor, box: Sequence[Axis], merged: Sequence[int] = ()) -> Tensor:
+        """The weighted sum of the `patches` of a `box`.
 
-        Along each axis, one of `patches` may stand for `merged` that agree where they overlap.
+        Along each axis, one of them may stand for `merged` patches that agree where they overlap.
         """
-        if self.weights is None:
-            return crop(overlap_add(patches, box), box)
-        if self.window is not None or any(count > 1 for count in merged):
-            weights = self.weights
-            for d, axis in enumerate(self.axes):
-                weights = _added_up(weights, d, axis, merged[d]) if merged[d] > 1 else weights
+        weights = self.weights
+        if weights is not None and (self.window is not None or any(n > 1 for n in merged)):
+            for d, count in enumerate(merged):
+                weights = _added_up(weights, d, self.axes[d], count) if count > 1 else weights
                 weights = weights.narrow(d, 0, box[d].size)
             patches = patches * weights
-        x = crop(overlap_add(patches, box), box)
-        total = torch.ones((), dtype=factor_dtype(x), device=x.device)
+        return crop(overlap_add(patches, box), box)
+
+    def mean(self, sums: Tensor) -> Tensor:
+        """The weighted `sums` of all patches, over their total weights."""
+        return sums if self.weights is None else divided(sums, self._total(sums, 0), self.window)
+
+    def divide_in_place(self, sums: Tensor, slabs: int) -> None:
+        """`mean`, holding only the total weights of one of `slabs` slabs at a time."""
+        dim, extent = self.axes[0].dim, sums.shape[self.axes[0].dim]
+        for rows in [] if self.weights is None else chunks(extent, extent // slabs + 1):
+            slab = sums.narrow(dim, rows.start, rows.stop - rows.start)
+            total = self._total(slab, rows.start)
+            if _is_given(self.window):
+                slab.masked_fill_(total == 0, 0)
+                total = total.masked_fill(total == 0, 1)
+            slab.div_(total)
+
+    def _total(self, sums: Tensor, skipped: int) -> Tensor:
+        """The total weights of `sums`, which lack the first `skipped` along the first axis."""
+        total = torch.ones((), dtype=factor_dtype(sums), device=sums.device)
         for spanned, table in self.tables:
             for d, at in enumerate(spanned):
-                start = firsts[at] * box[at].step + box[at].before
-                position = torch.arange(start, start + box[at].extent, device=x.device)
-                table = take(table, d, _in_table(position, self.axes[at]))
-            table = table[(...,) + (None,) * (x.ndim - len(spanned))]
-            total = total * table.movedim(list(range(len(spanned))), [box[a].dim for a in spanned])
-        return divided(x, total, self.window)
+                axis = self.axes[at]
+                start = axis.before + (0 if at else skipped)
+                position = torch.arange(start, start + sums.shape[axis.dim], device=sums.device)
+                table = take(table, d, _in_table(position, axis))
+            table = table[(...,) + (None,) * (sums.ndim - len(spanned))]
+            dims = [self.axes[at].dim for at in spanned]
+            total = total * table.movedim(list(range(len(spanned))), dims)
+        return total
 
 
 def _profile(name: str | None, size: int, like: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from functx._core.casting import cast
 from functx._core.checks import TensorLike, as_indices, as_int, as_tensor, describe
 from functx._segments.arguments import names_for, partition, sum_dtype, widened
-from functx._segments.segments import ones_for
+from functx._segments.sums import ones_for, summed
 
 _NAMES = names_for(ids="input", size="length")
 
@@ -49,8 +49,7 @@ def bincount(
             would not fit in the device's memory.
     """
     minlength = as_int(minlength, "minlength", minimum=0)
-    length = None if length is None else as_int(length, "length", minimum=0)
-    if length is not None and minlength:
+    if minlength and length is not None:
         raise ValueError(
             f"got both length={length} and minlength={minlength}; pass length for an exact "
             "number of bins, or minlength for a least one"
@@ -61,11 +60,12 @@ def bincount(
         dtype = sum_dtype(torch.int64, dtype)
         terms = ones_for(ids)
     else:
-        weights = as_tensor(weights, "weights", ids.device, dtype)
+        if not isinstance(weights, Tensor):
+            weights = as_tensor(weights, "weights", ids.device, dtype)
         dtype = sum_dtype(weights.dtype, dtype)
         ids, terms = _broadcast(ids, widened(weights, dtype), weights)
     bins, ignored = partition(terms, ids, terms.ndim - 1, length, ignore_index, _NAMES, minlength)
-    sums = bins.sum(terms)
+    sums = summed(terms, bins)
     return cast(sums if ignored is None else sums[..., :-1].contiguous(), dtype)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from functx._segments.extrema import best
 from functx._segments.rules import Rule
 from functx._segments.segments import Segments
+from functx._segments.sums import spread, summed
 
 # Within this, `exp` is a normal float32 number, and so is the sum of any count of them.
 _MODEST = 40
@@ -17,7 +18,7 @@ def logsumexp(x: Tensor, segments: Segments) -> Tensor:
     """`-inf`, with a derivative of 0, for a segment that is empty or holds only `-inf`."""
     top = best(x.real, segments)
     void, shift = top == -math.inf, top.nan_to_num(0.0, 0.0, 0.0)
-    total = segments.sum((x - segments.spread(shift)).exp())
+    total = summed((x - spread(shift, segments)).exp(), segments)
     return torch.where(void, -math.inf, torch.where(void, 1, total).log() + shift)
 
 
@@ -26,8 +27,8 @@ def softmax(x: Tensor, segments: Segments) -> Tensor:
     if segments.by_rules:
         return _SOFTMAX.apply(x, segments)
     shift, void = _shift(x, segments)
-    terms = (x - segments.spread(shift)).exp()
-    return terms / segments.spread(segments.sum(terms) + void)
+    terms = (x - spread(shift, segments)).exp()
+    return terms / spread(summed(terms, segments) + void, segments)
 
 
 def _shift(x: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
@@ -48,15 +49,15 @@ def _needs_no_shift(x: Tensor) -> bool:
 def _softmax_in_place(x: Tensor, segments: Segments) -> Tensor:
     if _needs_no_shift(x):
         y = x.contiguous().exp()
-        return y.div_(segments.spread(segments.sum(y)))
+        return y.div_(spread(summed(y, segments), segments))
     shift, void = _shift(x, segments)
-    y = segments.spread(-shift).add_(x).exp_()
-    return y.div_(segments.spread(segments.sum(y) + void))
+    y = spread(-shift, segments).add_(x).exp_()
+    return y.div_(spread(summed(y, segments) + void, segments))
 
 
 def _softmax_vjp(cotangent: Tensor, segments: Segments, y: Tensor) -> Tensor:
     weighted = cotangent * y
-    totals = segments.spread(segments.sum(weighted))
+    totals = spread(summed(weighted, segments), segments)
     if torch.is_grad_enabled() or not segments.by_rules:
         return weighted - y * totals
     return weighted.addcmul_(totals, y, value=-1)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from functx._segments.rules import Rule
 from functx._segments.segments import SMALL, Segments
+from functx._segments.sums import lengths, spread, summed
 from functx._torch.questions import can_read_values, may_be_differentiated
 from functx._torch.running import running_transforms
 from functx._torch.wrappers import is_batched
@@ -43,20 +44,22 @@ def extreme(x: Tensor, segments: Segments, which: Which) -> Tensor:
         return top
     if _shapes_may_vary(x, segments.ids) and _has_few_winners(x, segments):
         at, bins = _few_winners(x.detach(), segments, top, which)
-        winners = Segments(bins, top.numel(), 0, "", False)
-        offsets = winners.spread(_finite(top).flatten()) - x.flatten().gather(0, at)
-        return _mean_of_winners(top.flatten(), winners.sum(offsets), winners.counts(1)).view_as(top)
-    rivals = segments.spread(top)
+        winners = Segments(bins, top.numel(), 0)
+        offsets = spread(_finite(top).flatten(), winners) - x.flatten().gather(0, at)
+        return _mean_of_winners(
+            top.flatten(), summed(offsets, winners), lengths(winners, 1)
+        ).view_as(top)
+    rivals = spread(top, segments)
     lost = _loses(x, rivals, which)
     wins = torch.where(lost, 0, x.new_ones(()))
     offsets = torch.where(lost, 0, _finite(rivals) - x)
-    return _mean_of_winners(top, segments.sum(offsets), segments.sum(wins))
+    return _mean_of_winners(top, summed(offsets, segments), summed(wins, segments))
 
 
 def position(x: Tensor, segments: Segments, which: Which) -> Tensor:
     """The first position along `dim` of each extreme, or -1. As in torch, a NaN beats all."""
     x, length = x.detach(), segments.length()
-    won = (x == segments.spread(best(x, segments, which))) | x.isnan()
+    won = (x == spread(best(x, segments, which), segments)) | x.isnan()
     dtype = torch.int32 if length < 2**31 else torch.int64  # MPS may lack a minimum of int64.
     along = segments.aligned(torch.arange(length, dtype=dtype, device=x.device), x.ndim)
     first = best(torch.where(won, along, length), segments, "amin").long()
@@ -87,12 +90,12 @@ def _keep_winners(which: Which, segments: Segments, x: Tensor, top: Tensor) -> t
     if _has_few_winners(x, segments):
         at, bins = _few_winners(x, segments, top, which)
         return _sharers(top, torch.bincount(bins, minlength=top.numel()).view_as(top)), at, bins
-    rivals = segments.spread(top)
+    rivals = spread(top, segments)
     if x.is_cpu and not math.isnan(top.sum()):
         wins = rivals.eq_(x)  # With a float result the comparison is vectorised.
-        return segments.sum(wins).clamp_(min=1), wins
+        return summed(wins, segments).clamp_(min=1), wins
     wins = (~_loses(x, rivals, which)).to(x.dtype)
-    return _sharers(top, segments.sum(wins)), wins
+    return _sharers(top, summed(wins, segments)), wins
 
 
 def _vjp(
@@ -100,7 +103,7 @@ def _vjp(
 ) -> Tensor:
     shares = cotangent / sharers
     if bins is None:  # This is `where(wins > 0, ...)`. A product would give the losers 0 × inf.
-        return torch.ops.aten.threshold_backward(segments.spread(shares), wins, 0)
+        return torch.ops.aten.threshold_backward(spread(shares, segments), wins, 0)
     shape = segments.shape(shares, segments.length())
     zeros = shares.new_zeros(math.prod(shape))
     return zeros.scatter_(0, wins, shares.reshape(-1).gather(0, bins)).view(shape)
@@ -150,7 +153,7 @@ def _contenders(flat: Tensor, top: Tensor, which: Which) -> Tensor | None:
 
 def _winners(x: Tensor, segments: Segments, top: Tensor, which: Which) -> Tensor:
     """The flat positions that reach the extreme of their own segment."""
-    lost = segments.spread(top).contiguous()
+    lost = spread(top, segments).contiguous()
     if segments.by_rules:  # With a float result the comparison is vectorised.
         lost = lost.gt_(x) if which == "amax" else lost.lt_(x)
     else:  # Not every transform has a rule for comparing in place.

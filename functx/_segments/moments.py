@@ -7,26 +7,27 @@ from torch import Tensor
 
 from functx._segments.extrema import best
 from functx._segments.segments import Segments
+from functx._segments.sums import lengths, spread, summed
 
 
 def mean(x: Tensor, segments: Segments) -> Tensor:
     """0 for an empty segment."""
-    return segments.sum(x) / segments.counts(x.ndim).clamp(min=1)
+    return summed(x, segments) / lengths(segments, x.ndim).clamp(min=1)
 
 
 def variance(x: Tensor, segments: Segments, correction: float) -> Tensor:
     """0 for a segment of at most `correction` entries."""
     if x.is_complex():
         return variance(x.real, segments, correction) + variance(x.imag, segments, correction)
-    counts, top = segments.counts(x.ndim), best(x, segments)
+    counts, top = lengths(segments, x.ndim), best(x, segments)
     short = too_short(counts, correction)
     undefined = (top == -math.inf) & ~short
     # Measured from one of its own entries, a segment loses no digits to a large mean, and a
     # constant one has a spread of exactly 0.
-    x = torch.where(segments.spread(short | undefined), 0, x - segments.spread(top))
-    deviations = x - segments.spread(segments.sum(x) / counts.clamp(min=1))
+    x = torch.where(spread(short | undefined, segments), 0, x - spread(top, segments))
+    deviations = x - spread(summed(x, segments) / counts.clamp(min=1), segments)
     freedom = torch.where(short, 1, counts.to(x.dtype) - correction)
-    return torch.where(undefined, math.nan, segments.sum(deviations * deviations) / freedom)
+    return torch.where(undefined, math.nan, summed(deviations * deviations, segments) / freedom)
 
 
 def deviation(x: Tensor, segments: Segments, correction: float) -> Tensor:
@@ -35,7 +36,7 @@ def deviation(x: Tensor, segments: Segments, correction: float) -> Tensor:
     largest = best(x.abs(), segments)
     tiny = torch.finfo(largest.dtype).tiny
     unit = largest.log2().nan_to_num(0, 0, 0).floor().exp2().clamp(tiny, 1 / tiny)
-    squared = variance(x / segments.spread(unit), segments, correction)
+    squared = variance(x / spread(unit, segments), segments, correction)
     flat = squared == 0
     return unit * torch.where(flat, 0, torch.where(flat, 1, squared).sqrt())
 

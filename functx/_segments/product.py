@@ -8,6 +8,7 @@ from torch import Tensor
 from functx._core.log import log_slow_path
 from functx._segments.rules import Rule
 from functx._segments.segments import Segments
+from functx._segments.sums import lengths, spread, summed
 from functx._torch.questions import can_read_values, may_be_differentiated
 from functx._torch.running import outside_transforms
 from functx._torch.wrappers import whole_batch
@@ -32,8 +33,8 @@ def _keep_if_divisible(segments: Segments, x: Tensor, y: Tensor) -> tuple[Tensor
 
 
 def _vjp(cotangent: Tensor, segments: Segments, x: Tensor, y: Tensor | None) -> Tensor:
-    others = _of_the_others(x, segments) if y is None else segments.spread(y) / x
-    return segments.spread(cotangent) * others.conj()
+    others = _of_the_others(x, segments) if y is None else spread(y, segments) / x
+    return spread(cotangent, segments) * others.conj()
 
 
 _PRODUCT = Rule("prod", _values, _vjp, reads="xy", keep=_keep_if_divisible)
@@ -65,9 +66,9 @@ def _sorted(x: Tensor, segments: Segments, counts: Tensor) -> _Sorted:
 
 def _by_pairs(x: Tensor, segments: Segments) -> Tensor:
     """A tree of multiplications, which every transform can differentiate."""
-    dim, counts = segments.dim, segments.counts(x.ndim)
+    dim, counts = segments.dim, lengths(segments, x.ndim)
     if segments.length() == 0:
-        return segments.sum(x) + 1
+        return summed(x, segments) + 1
     x, _, before, after, gaps = _sorted(x, segments, counts)
     # After each round, an entry at a multiple of `2 * gap` in its segment holds the product of that
     # many entries from itself on. Masking both sides keeps an `inf` out of other derivatives.
@@ -81,7 +82,7 @@ def _by_pairs(x: Tensor, segments: Segments) -> Tensor:
 
 def _of_the_others(x: Tensor, segments: Segments) -> Tensor:
     """For each entry, the product of those before it in its segment and of those after it."""
-    x, order, before, after, gaps = _sorted(x, segments, segments.counts(x.ndim))
+    x, order, before, after, gaps = _sorted(x, segments, lengths(segments, x.ndim))
     dim, sides = segments.dim, []
     for room, sign in ((before, 1), (after, -1)):
         side = torch.where(room > 0, x.roll(sign, dim), 1)

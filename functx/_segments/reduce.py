@@ -1,8 +1,7 @@
 """Reductions and softmax over the entries that share an id."""
 
 import math
-from numbers import Complex, Real
-from typing import Any
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -16,10 +15,12 @@ from functx._core.checks import (
     is_inexact,
     resolve_dim,
 )
+from functx._core.filling import as_fill_value
 from functx._segments import exponentials, extrema, moments
 from functx._segments.arguments import UNSIGNED, names_for, partition, sum_dtype, widened
 from functx._segments.product import product
 from functx._segments.segments import Segments
+from functx._segments.sums import lengths, summed
 
 _NAMES = names_for(ids="ids", size="num_segments")
 _REDUCTIONS = ("sum", "mean", "prod", "max", "min", "logsumexp", "var", "std", "argmax", "argmin")
@@ -95,8 +96,9 @@ def segment_reduce(
         result = cast(result, dtype)
     if fill_value is not None:
         least = correction if reduce in ("var", "std") else 0
-        empty = moments.too_short(segments.counts(x.ndim), least)
-        result = torch.where(empty, result.new_full((), _fitting(fill_value, result.dtype)), result)
+        empty = moments.too_short(lengths(segments, x.ndim), least)
+        fill = as_fill_value(fill_value, result.dtype, "use another value, or dtype=")
+        result = torch.where(empty, result.new_full((), fill), result)
     return result if ignored is None else result.narrow(dim, 0, segments.size - 1).contiguous()
 
 
@@ -141,7 +143,7 @@ def _reduced(x: Tensor, segments: Segments, reduce: str, correction: float) -> T
         return exponentials.logsumexp(x, segments)
     if reduce == "prod":
         return product(x, segments)
-    return moments.mean(x, segments) if reduce == "mean" else segments.sum(x)
+    return moments.mean(x, segments) if reduce == "mean" else summed(x, segments)
 
 
 def _aligned_arguments(
@@ -163,9 +165,9 @@ def _aligned_arguments(
 
 def _working_dtype(given: torch.dtype, reduce: str, dtype: torch.dtype | None) -> torch.dtype:
     """The type to which torch's own reduction converts its input."""
-    summed = sum_dtype(given, dtype)
+    of_sum = sum_dtype(given, dtype)
     if reduce in ("sum", "prod"):
-        return summed
+        return of_sum
     chosen = given if dtype is None else dtype
     if reduce in _ORDERINGS:
         if chosen.is_complex:
@@ -177,25 +179,3 @@ def _working_dtype(given: torch.dtype, reduce: str, dtype: torch.dtype | None) -
     elif not is_inexact(chosen):
         raise TypeError(f"reduce={reduce!r} needs floats, got {chosen}; pass dtype=torch.float32")
     return chosen
-
-
-def _fitting(fill_value: Any, dtype: torch.dtype) -> Any:
-    """`fill_value` as a Python number, if a tensor of `dtype` can hold it."""
-    if not isinstance(fill_value, int | float | Complex):
-        raise TypeError(f"fill_value must be a number, got {describe(fill_value)}")
-    real = isinstance(fill_value, int | float | Real)
-    value: Any = fill_value
-    if not real:
-        value, fits = complex(value), dtype.is_complex
-    elif is_inexact(dtype):
-        value = float(value)
-        fits = not torch.finfo(dtype).max < abs(value) < math.inf
-    else:
-        low, high = extrema.worst(dtype, "amax"), extrema.worst(dtype, "amin")
-        fits = low <= value <= high and value == int(value)
-        value = int(value) if fits else value
-    if not fits:
-        raise ValueError(
-            f"a {dtype} result cannot hold fill_value={fill_value}; use another value, or dtype="
-        )
-    return value

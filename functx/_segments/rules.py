@@ -4,17 +4,15 @@ An eager call runs a rule as an autograd Function, and a compiled one as an opaq
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from functx._core.opaque import define_opaque
+from functx._segments.segments import Segments
 from functx._torch.questions import only_autograd
 from functx._torch.running import is_traced
-
-if TYPE_CHECKING:
-    from functx._segments.segments import Segments
 
 _RULES: dict[str, "Rule"] = {}
 
@@ -34,7 +32,7 @@ class Rule:
     def __init__(
         self,
         name: str,
-        value: Callable[[Tensor, "Segments"], Tensor],
+        value: Callable[[Tensor, Segments], Tensor],
         vjp: Callable[..., Tensor],
         reads: str = "",
         keep: Callable[..., tuple[Tensor | None, ...]] = lambda _, *read: read,
@@ -44,7 +42,7 @@ class Rule:
         self.reads, self.per_entry = reads, per_entry
         _RULES[name] = self
 
-    def apply(self, x: Tensor, segments: "Segments") -> Tensor:
+    def apply(self, x: Tensor, segments: Segments) -> Tensor:
         if torch.compiler.is_compiling():
             extent = segments.length() if self.per_entry else segments.size
             return torch.ops.functx.segments(x, self.name, extent, *segments[:4])
@@ -58,55 +56,57 @@ class Rule:
         return [x if name == "x" else y for name in self.reads]
 
 
-def _segments(*fields: Any) -> "Segments":
-    from functx._segments.segments import Segments  # which defines two rules
-
-    return Segments(*fields)
-
-
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rule: Rule, segments: "Segments") -> Tensor:
+    def forward(ctx: Any, x: Tensor, rule: Rule, segments: Segments) -> Tensor:
         y = rule.value(x.detach(), segments)
         ctx.save_for_backward(segments.ids, *rule.keep(segments, *rule.read(x, y)))
-        ctx.rule, ctx.layout = rule, segments[1:4]
+        ctx.rule, ctx.size, ctx.dim = rule, segments.size, segments.dim
         return y
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
         ids, *kept = ctx.saved_tensors
-        segments = _segments(ids, *ctx.layout, only_autograd(cotangent))
+        segments = Segments(ids, ctx.size, ctx.dim, by_rules=only_autograd(cotangent))
         return ctx.rule.vjp(cotangent, segments, *kept), None, None
 
 
-def _value(x: Tensor, name: str, _: int, *fields: Any) -> Tensor:
-    return _RULES[name].value(x.detach(), _segments(*fields, True))
+# The operators' arguments: a tensor, the rule's name, the result's extent along `dim`, `Segments`.
 
 
-def _vjp(cotangent: Tensor, name: str, _: int, read: list[Tensor], *fields: Any) -> Tensor:
-    rule, segments = _RULES[name], _segments(*fields, only_autograd(cotangent))
+def _value(
+    x: Tensor, name: str, _: int, ids: Tensor, size: int, dim: int, complaint: str
+) -> Tensor:
+    return _RULES[name].value(x.detach(), Segments(ids, size, dim, complaint, by_rules=True))
+
+
+def _vjp(
+    cotangent: Tensor, name: str, _: int, ids: Tensor, size: int, dim: int, read: list[Tensor]
+) -> Tensor:
     with torch.no_grad():
-        kept = rule.keep(_segments(*fields, True), *read)
-    return rule.vjp(cotangent, segments, *kept)
+        kept = _RULES[name].keep(Segments(ids, size, dim, by_rules=True), *read)
+    segments = Segments(ids, size, dim, by_rules=only_autograd(cotangent))
+    return _RULES[name].vjp(cotangent, segments, *kept)
 
 
-def _shape(x: Tensor, _: str, extent: int, *rest: Any) -> list[int]:
-    return _segments(*rest[-4:], True).shape(x, extent)
+def _shape(x: Tensor, _: str, extent: int, ids: Tensor, size: int, dim: int, __: Any) -> list[int]:
+    return Segments(ids, size, dim).shape(x, extent)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.name, _, ids, *ctx.layout = inputs
-    ctx.extent = x.shape[ctx.layout[1]]
+    x, ctx.name, _, ids, ctx.size, ctx.dim, _ = inputs
+    ctx.extent = x.shape[ctx.dim]
     ctx.save_for_backward(ids, *_RULES[ctx.name].read(x, output))
 
 
 def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
     ids, *read = ctx.saved_tensors
-    vjp = torch.ops.functx.segments_vjp if is_traced() else _vjp
-    return vjp(cotangent, ctx.name, ctx.extent, read, ids, *ctx.layout), *[None] * 6
+    vjp = torch.ops.functx.segments_vjp if is_traced() else _vjp  # The second is differentiable.
+    return vjp(cotangent, ctx.name, ctx.extent, ids, ctx.size, ctx.dim, read), *[None] * 6
 
 
-_FIELDS = "Tensor ids, SymInt size, int dim, str complaint) -> Tensor"
-_HEAD = "(Tensor x, str rule, SymInt extent,"
-define_opaque(f"segments{_HEAD} {_FIELDS}", _value, _shape, _backward, _setup_context)
-define_opaque(f"segments_vjp{_HEAD} Tensor[] read, {_FIELDS}", _vjp, _shape)
+_SHARED = "Tensor x, str rule, SymInt extent, Tensor ids, SymInt size, int dim"
+define_opaque(
+    f"segments({_SHARED}, str complaint) -> Tensor", _value, _shape, _backward, _setup_context
+)
+define_opaque(f"segments_vjp({_SHARED}, Tensor[] read) -> Tensor", _vjp, _shape)

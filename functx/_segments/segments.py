@@ -1,23 +1,19 @@
-"""The two linear maps under every reduction: summing into segments, and spreading back out."""
+"""A partition of entries by their ids, and the scatter under every reduction."""
 
-import math
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from functx._core.guards import checked
 from functx._core.log import log_slow_path
-from functx._core.memory import on_huge_pages
-from functx._segments.rules import Rule
 from functx._torch.questions import is_plain
 
 How: TypeAlias = Literal["sum", "amax", "amin", "prod"]
 
 SMALL = 2**13  # With fewer elements, a call's time goes to Python and not to its kernels.
 _LARGE = 2**16
-_LONG_ROW = 16  # From this length on, torch's kernels take a row at a time.
+LONG_ROW = 16  # From this length on, torch's kernels take a row at a time.
 _PAIRS = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
@@ -33,21 +29,8 @@ class Segments(NamedTuple):
     ids: Tensor
     size: int
     dim: int
-    complaint: str
-    by_rules: bool
-
-    def sum(self, x: Tensor) -> Tensor:
-        """`[..., N, ...] -> [..., size, ...]`."""
-        return _SUM.apply(x, self) if self._pairs_kernels(x) else self.scatter(x)
-
-    def spread(self, y: Tensor) -> Tensor:
-        """`[..., size, ...] -> [..., N, ...]`: each entry gets the value of its segment."""
-        return _SPREAD.apply(y, self) if self._pairs_kernels(y) else _gather(y, self)
-
-    def counts(self, ndim: int) -> Tensor:
-        """The length of each segment, to broadcast against a result of `ndim` dims."""
-        ids = self.aligned(self.ids, ndim)
-        return Segments(ids, *self[1:]).sum(ones_for(ids))
+    complaint: str = "the id {value} is outside range({0})"
+    by_rules: bool = False
 
     def scatter(self, x: Tensor, how: How = "sum", start: float = 0) -> Tensor:
         """torch's own scatter reduction, whose derivatives are right only for a sum."""
@@ -94,69 +77,10 @@ class Segments(NamedTuple):
         shape[self.dim] = extent
         return shape
 
-    def _pairs_kernels(self, x: Tensor) -> bool:
-        """Autograd pairs `scatter_add` with `gather`, and `index_select` with `index_add`.
-
-        With 1-D ids the first of each pair is the faster, and two rules pair those.
-        """
-        if not self.by_rules:
-            return False
-        if torch.compiler.is_compiling():
-            return True
-        ids = self.ids
-        return ids.ndim == 1 and x.numel() * ids.numel() >= SMALL * x.shape[self.dim]
-
-
-def ones_for(ids: Tensor) -> Tensor:
-    """Ones to count `ids` with. `scatter_add` is fastest where a row of them is really stored."""
-    if ids.numel() < SMALL:
-        return torch.ones(ids.shape, dtype=torch.int64, device=ids.device)
-    stored = ids.shape[-1] if ids.shape[-1] <= 2**16 else 1
-    return torch.ones(stored, dtype=torch.int64, device=ids.device).expand(ids.shape)
-
-
-def _gather(y: Tensor, segments: Segments) -> Tensor:
-    if segments.by_rules and segments.ids.ndim == 1:
-        return y.index_select(segments.dim, segments.ids)
-    return y.gather(segments.dim, segments.expanded(y))
-
-
-def _spread_values(y: Tensor, segments: Segments) -> Tensor:
-    if segments.ids.ndim > 1 or not is_plain(y):  # A subclass may not support `out`.
-        return _gather(y, segments)
-    entries = on_huge_pages(y.new_empty(segments.shape(y, segments.length())))
-    return torch.index_select(y.contiguous(), segments.dim, segments.ids, out=entries)
-
-
-def _sum_values(x: Tensor, segments: Segments) -> Tensor:
-    """Long rows are summed a segment at a time, so that its running total stays in registers."""
-    ids, size = segments.ids, segments.size
-    if segments.dim != 0 or ids.ndim > 1 or not _suits_sorting(x, ids, size):
-        return segments.scatter(x)
-    order = ids.int().argsort(stable=True)
-    counts = torch.bincount(ids, minlength=size)
-    sums = F.embedding_bag(order, x.flatten(1), counts.cumsum(0) - counts, mode="sum")
-    return sums.view(size, *x.shape[1:]).detach()  # A Function's output should not be a view.
-
-
-def _suits_sorting(x: Tensor, ids: Tensor, size: int) -> bool:
-    """Whether torch's radix sort and its vectorised `embedding_bag` both apply."""
-    rows = x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() and len(x) >= 2**15
-    if not (rows and math.prod(x.shape[1:]) >= _LONG_ROW):
-        return False
-    low, high = ids.aminmax()
-    return 0 <= int(low) <= int(high) < size < 2**31
-
-
-_SUM = Rule("sum", _sum_values, lambda cotangent, segments: segments.spread(cotangent))
-_SPREAD = Rule(
-    "spread", _spread_values, lambda cotangent, segments: segments.sum(cotangent), per_entry=True
-)
-
 
 def _has_short_rows(x: Tensor, segments: Segments) -> bool:
     table = segments.dim == 0 and segments.ids.ndim == 1 and x.is_cpu and x.is_contiguous()
-    return table and is_plain(x) and segments.size <= len(x) < x.numel() < _LONG_ROW * len(x)
+    return table and is_plain(x) and segments.size <= len(x) < x.numel() < LONG_ROW * len(x)
 
 
 def _scatter_by_columns(x: Tensor, segments: Segments, how: How, start: float) -> Tensor:

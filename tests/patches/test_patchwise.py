@@ -87,6 +87,16 @@ def test_extra_memory_follows_the_chunk(window):
     assert extra[1] < 1.25 * extra[0]
 
 
+@pytest.mark.parametrize("window", ["gaussian", torch.arange(24.0)[:, None] * torch.ones(16)])
+def test_a_large_result_is_divided_in_slabs(window):
+    x = randn(3, 300, 500)
+    got, wanted = (
+        patchwise(mixing, (1, 2), (24, 16), (20, 16), window=window, chunk_size=n)(x)
+        for n in (40, None)
+    )
+    assert_close(got, wanted)
+
+
 def test_a_chunk_of_one_runs_any_function():
     def f(tile):
         return {"tile": tile.relu_() if tile.sum() > 0 else tile, "none": None}

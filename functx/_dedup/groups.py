@@ -15,7 +15,7 @@ from torch import Tensor
 from functx._core.memory import on_huge_pages
 
 _SAMPLE_FROM = 2**14  # From this many rows on, a sample is cheaper than the answer.
-_HASH_FROM = 2**11  # Fewer words than this are sorted sooner than a table is set up.
+HASH_FROM = 2**11  # Fewer words than this are sorted sooner than a table is set up.
 _FEW_ROWS = 2**8  # `torch.unique` ranks this many rows sooner than their ties are broken.
 _BLOCK = 2**17  # Words handled at a time, so that temporaries stay in the cache.
 _WORD_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -78,15 +78,11 @@ def find_groups(
     of a long input, which saves the caller a pass over the inverse. `narrow` allows an int32
     inverse, which is quicker to write and to read.
     """
-    members, inverse = _group_words(_fingerprints(words), estimate.distinct, arrange, narrow)
-    if _is_single_word(words):
+    prints, rounds = _fingerprints(words), len(_MULTIPLIERS)
+    members, inverse = _group_words(prints, estimate.distinct, arrange, narrow, rounds)
+    if _is_single_word(words) or not len(wrong := _mismatches(words, members, inverse)):
         return Groups(members, inverse)
-    mismatches = _mismatches(words, members, inverse)
-    if len(mismatches):  # Different rows had one fingerprint.
-        return _merged(
-            members, inverse, mismatches, sorted_groups([part[mismatches] for part in words])
-        )
-    return Groups(members, inverse)
+    return _merged(members, inverse, wrong, sorted_groups([part[wrong] for part in words]))
 
 
 def sorted_groups(words: list[Tensor], alone: Tensor | None = None) -> Groups:
@@ -142,46 +138,27 @@ def _first_disagreement(part: Tensor, rows: Tensor, same_run: Tensor) -> int | N
 
 
 def _group_words(
-    words: Tensor, distinct: int, arrange: Arrange | None, narrow: bool, attempt: int = 0
+    words: Tensor, distinct: int, arrange: Arrange | None, narrow: bool, rounds: int
 ) -> Groups:
-    """Group `[N]` integers: by a hash table on the CPU, and what it misses in another round."""
-    total = len(words)
-    # A radix sort of narrow words beats a table that outgrows the cache.
-    sort_wins = total < _HASH_FROM or (
-        words.element_size() <= 4 and distinct > max(total // 4, 2**17)
-    )
-    if sort_wins or attempt == len(_MULTIPLIERS) or total >= 2**31 or not words.is_cpu:
-        return sorted_groups([words[:, None]])
-    inverse = on_huge_pages(words.new_empty(total, dtype=torch.int32 if narrow else torch.int64))
-    members, missed = _hash_round(words, distinct, arrange, _MULTIPLIERS[attempt], inverse)
-    if len(missed) == 0:
-        return Groups(members, inverse)
-    rest = words.index_select(0, missed)
-    distinct = estimate_repeats([rest[:, None]]).distinct
-    return _merged(
-        members, inverse, missed, _group_words(rest, distinct, None, narrow, attempt + 1)
-    )
-
-
-def _hash_round(
-    words: Tensor, distinct: int, arrange: Arrange | None, multiplier: int, inverse: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Give each slot of a table to one value, and look every word up.
-
-    Fills `inverse`, and returns members and the positions at which it is wrong because the value
-    got no slot. All occurrences of a value are right, or all are wrong.
+    """Group `[N]` integers. On the CPU, each slot of a hash table goes to one value, every word is
+    looked up, and the values that got no slot are grouped in another round.
     """
     total = len(words)
+    # A radix sort of narrow words beats a table that outgrows the cache.
+    sort_wins = words.element_size() <= 4 and distinct > max(total // 4, 2**17)
+    if sort_wins or not (words.is_cpu and HASH_FROM <= total < 2**31 and rounds):
+        return sorted_groups([words[:, None]])
+    multiplier = _MULTIPLIERS[-rounds]
     # A few values get a table in which they are unlikely to collide at all.
     roomy = min(8 * distinct**2, total // 4, 2**17)
     bits = max(8 * distinct, roomy, 2**11).bit_length()
     bits = min(bits, total.bit_length() + 1, 30)
     # Where values repeat often, a sample meets nearly all of them.
     enough = max(12 * distinct, 2**12)
-    if 4 * enough < total:
-        seeds = _scattered(total, enough, words.device)
-    else:
-        seeds = torch.arange(total, device=words.device)
+    cpu = words.device
+    seeds = (
+        _scattered(total, enough, cpu) if 4 * enough < total else torch.arange(total, device=cpu)
+    )
     codes = _codes(words.index_select(0, seeds), multiplier)
     slots = _slots(codes, bits).long()
     table = codes.new_empty(2**bits)
@@ -194,7 +171,8 @@ def _hash_round(
     slot_values = numbers[: len(owners)].add(codes[owners], alpha=2**bits)
     table.fill_(-1).scatter_(0, slots[owners], slot_values)
 
-    missed = [seeds[:0]]
+    inverse = on_huge_pages(words.new_empty(total, dtype=torch.int32 if narrow else torch.int64))
+    missed = []
     for start in range(0, total, _BLOCK):
         codes = _codes(words[start : start + _BLOCK], multiplier)
         # What is left is a group number exactly if all bits of the code match the owner's.
@@ -205,7 +183,13 @@ def _hash_round(
             groups.index_fill_(0, wrong, 0)
             missed.append(wrong.add_(start))
         inverse[start : start + _BLOCK] = groups
-    return seeds[owners], torch.cat(missed)
+    if not missed:
+        return Groups(seeds[owners], inverse)
+    rest = words.index_select(0, positions := torch.cat(missed))
+    theirs = _group_words(
+        rest, estimate_repeats([rest[:, None]]).distinct, None, narrow, rounds - 1
+    )
+    return _merged(seeds[owners], inverse, positions, theirs)
 
 
 def _codes(words: Tensor, multiplier: int) -> Tensor:
@@ -241,7 +225,7 @@ def _fingerprints(words: list[Tensor]) -> Tensor:
 
 
 def _mismatches(words: list[Tensor], members: Tensor, inverse: Tensor) -> Tensor:
-    """The positions of rows that differ from the member of their group."""
+    """The positions of rows that have the fingerprint of their group's member, but not its bits."""
     mismatches = [members[:0]]
     for part in words:
         values = part.index_select(0, members)
@@ -266,8 +250,9 @@ def _scattered(total: int, count: int, device: torch.device) -> Tensor:
     They are a fixed permutation of a range, since `randperm` would cost as much as the whole input.
     """
     bits = (total - 1).bit_length()
-    positions = torch.arange(min((count << bits) // total, 2**bits), device=device)
-    positions = _scrambled(positions, bits)
+    positions = _scrambled(
+        torch.arange(min((count << bits) // total, 2**bits), device=device), bits
+    )
     return positions[positions < total]
 
 

@@ -11,21 +11,11 @@ import torch
 from torch import Tensor
 
 from functx._core.checks import is_inexact
-from functx._dedup.groups import (
-    Estimate,
-    Groups,
-    as_words,
-    estimate_repeats,
-    find_groups,
-    sorted_groups,
-)
+from functx._dedup import groups
+from functx._dedup.groups import Groups, as_words
 from functx._dedup.rows import take_rows
 
-_HASH_FROM = 2**11
-_TORCH_SORTS = {
-    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-}
+_TORCH_SORTS = (torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float, torch.double)
 
 
 def ordered_groups(
@@ -50,11 +40,12 @@ def ordered_groups(
         return _sorted_by_value(prefix, rows, equal_nan)
 
     def sorted_at(positions: Tensor) -> Groups:
-        return _sorted_by_value(
-            [x[positions] for x in prefix], take_rows(rows, positions), equal_nan
-        )
+        chosen = take_rows(rows, positions)
+        return _sorted_by_value([x[positions] for x in prefix], chosen, equal_nan)
 
-    members, inverse = find_groups(words, estimate, lambda some: sorted_at(some).inverse.argsort())
+    members, inverse = groups.find_groups(
+        words, estimate, lambda some: sorted_at(some).inverse.argsort()
+    )
     lone = None if equal_nan else _has_nan(take_rows(rows, members))
     if lone is not None:  # Give each occurrence of those rows a group of its own.
         positions = lone.index_select(0, inverse).nonzero()[:, 0]
@@ -76,25 +67,25 @@ def is_small_for_torch(x: Tensor, equal_nan: bool) -> bool:
 
     On the CPU it sorts stably, so it keeps the first of `0.0` and `-0.0`, and puts NaNs last.
     """
-    small = x.is_cpu and x.numel() < _HASH_FROM and x.dtype in _TORCH_SORTS
+    small = x.is_cpu and x.numel() < groups.HASH_FROM and x.dtype in _TORCH_SORTS
     return small and not (equal_nan and x.is_floating_point())
 
 
-def estimate_if_hashing_pays(words: list[Tensor]) -> Estimate | None:
+def estimate_if_hashing_pays(words: list[Tensor]) -> groups.Estimate | None:
     """None unless hashing leaves so few rows to sort that it is worth doing first."""
-    if len(words[0]) < _HASH_FROM or not words[0].is_cpu:
+    if len(words[0]) < groups.HASH_FROM or not words[0].is_cpu:
         return None
-    estimate = estimate_repeats(words)
+    estimate = groups.estimate_repeats(words)
     return estimate if estimate.distinct <= max(len(words[0]) // 8, 2**14) else None
 
 
-def _first_occurrences(inverse: Tensor, groups: int) -> Tensor:
+def _first_occurrences(inverse: Tensor, count: int) -> Tensor:
     positions = torch.arange(len(inverse), device=inverse.device)
-    return inverse.new_full((groups,), len(inverse)).scatter_reduce_(0, inverse, positions, "amin")
+    return inverse.new_full((count,), len(inverse)).scatter_reduce_(0, inverse, positions, "amin")
 
 
 def _sorted_by_value(prefix: list[Tensor], rows: Tensor, equal_nan: bool) -> Groups:
-    return sorted_groups([*prefix, _sort_keys(rows)], None if equal_nan else _has_nan(rows))
+    return groups.sorted_groups([*prefix, _sort_keys(rows)], None if equal_nan else _has_nan(rows))
 
 
 def _has_nan(rows: Tensor) -> Tensor | None:
@@ -121,15 +112,11 @@ def _sort_keys(rows: Tensor) -> Tensor:
     return keys.masked_fill_(rows.isnan().reshape(keys.shape), limits.max)
 
 
-def padded_groups(rows: Tensor, size: int, equal_nan: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _padded_groups(rows: Tensor, size: int, equal_nan: bool) -> tuple[Tensor, Tensor, Tensor]:
     """First occurrences `[B, size]`, inverse `[B, N]` and counts `[B, size]` of `[B, N, k]`.
 
     This is an operator, so that it runs per example under `vmap` and stays whole when compiled.
     """
-    return torch.ops.functx.padded_groups(rows, size, equal_nan)
-
-
-def _padded_groups(rows: Tensor, size: int, equal_nan: bool) -> tuple[Tensor, Tensor, Tensor]:
     batch, total = rows.shape[:2]
     if batch == 1:
         members, inverse = ordered_groups(rows[0].squeeze(1), equal_nan, first=True)
@@ -163,7 +150,7 @@ def _padded_shapes(rows: Tensor, size: int, equal_nan: bool) -> tuple[Tensor, ..
 
 def _padded_batch(_: Any, in_dims: tuple[int, ...], rows: Tensor, *rest: Any) -> tuple[Any, Any]:
     rows = rows.movedim(in_dims[0], 0)
-    results = padded_groups(rows.flatten(0, 1), *rest)
+    results = torch.ops.functx.padded_groups(rows.flatten(0, 1), *rest)
     return tuple([x.unflatten(0, rows.shape[:2]) for x in results]), (0, 0, 0)
 
 

@@ -108,9 +108,7 @@ class Dedup(nn.Module):
         return _call(self.f, args, kwargs, self.argnums, self.dim, self.allow_random, self.check)
 
     def extra_repr(self) -> str:
-        options = {
-            name: getattr(self, name) for name in ("argnums", "dim", "allow_random", "check")
-        }
+        options = {k: getattr(self, k) for k in ("argnums", "dim", "allow_random", "check")}
         shown = [f"{k}={v!r}" for k, v in options.items() if v is not None and v is not False]
         name = [] if isinstance(self.f, nn.Module) else [getattr(self.f, "__name__", repr(self.f))]
         return ", ".join(name + shown)
@@ -133,32 +131,24 @@ def _call(*arguments: Any) -> Tree:
     return _run(*arguments) if is_exporting() else uncompiled(_run)(*arguments)
 
 
-def _run(
-    f: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    argnums: tuple[int | str, ...] | None,
-    dim: int | None,
-    allow_random: bool,
-    check: bool,
-) -> Tree:
+def _run(f: Callable[..., Any], args: Any, kwargs: Any, *options: Any) -> Tree:
+    argnums, dim, allow_random, check = options
     call = Call(f, args, kwargs, argnums, dim)
     # A recorded graph must be right for other data too.
-    if not can_read_values(*call.keys) or torch.jit.is_tracing():
-        _log_running_on_all(call, "the call is traced, or its tensors have no values")
-        return call.result(call(call.keys))
+    traced = not can_read_values(*call.keys) or torch.jit.is_tracing()
 
     def watched(keys: list[Tensor], distinct: bool = True) -> list[Tensor]:
         with refusing_dependence(f, allow_random, distinct):
             return call(keys)
 
+    outputs, reason = None, "the call is traced, or its tensors have no values"
     try:
-        outputs = _deduplicated(watched, call.keys, elementwise=dim is None)
-    except NeedsAll as reason:
-        _log_running_on_all(call, str(reason))
-        outputs = None  # Out here, the traceback no longer holds what `f` has computed.
-    if outputs is None:
-        return call.result(watched(call.keys, distinct=False))
+        outputs = None if traced else _deduplicated(watched, call.keys, elementwise=dim is None)
+    except NeedsAll as stop:
+        reason = str(stop)
+    if outputs is None:  # Out here, the traceback does not hold what `f` has computed.
+        log_slow_path("dedup runs f on all %s %s: %s", len(call.keys[0]), call.unit, reason)
+        return call.result(call(call.keys) if traced else watched(call.keys, distinct=False))
     result = call.result(outputs)
     if check:
         # Not under `no_grad`, where some layers compute something else and `f` may not run at all.
@@ -207,7 +197,3 @@ def _deduplicated(
     if kinds and not by_autograd:
         return under_transforms(evaluate, *chosen, inverse, order=len(levels))
     return under_autograd(evaluate, *chosen, inverse, backward=by_autograd)
-
-
-def _log_running_on_all(call: Call, reason: str) -> None:
-    log_slow_path("dedup runs f on all %s %s: %s", len(call.keys[0]), call.unit, reason)

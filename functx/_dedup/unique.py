@@ -11,14 +11,8 @@ from functx._core.eager import uncompiled
 from functx._core.filling import as_fill_value
 from functx._core.guards import checked
 from functx._core.memory import check_fits
+from functx._dedup import ordering
 from functx._dedup.groups import as_words
-from functx._dedup.ordering import (
-    check_size,
-    estimate_if_hashing_pays,
-    is_small_for_torch,
-    ordered_groups,
-    padded_groups,
-)
 from functx._dedup.rows import per_row, sum_rows, take_rows
 from functx._torch.questions import may_be_differentiated, only_autograd
 from functx._torch.running import is_traced, outside_transforms
@@ -114,11 +108,12 @@ def _unique(
     if size is None:
         plain = _values_of(rows)
         with outside_transforms():
-            index, inverse = ordered_groups(plain, equal_nan, first=return_index)
+            index, inverse = ordering.ordered_groups(plain, equal_nan, first=return_index)
         counts = torch.bincount(inverse) if return_counts or tracked else inverse
     else:
         table = rows.detach().reshape(1, len(rows), width)
-        index, inverse, counts = [result[0] for result in padded_groups(table, size, equal_nan)]
+        found = torch.ops.functx.padded_groups(table, size, equal_nan)
+        index, inverse, counts = [y[0] for y in found]
     if len(rows):
         values = take_rows(rows.detach(), index if size is None else index.clamp(min=0))
     else:
@@ -175,16 +170,17 @@ def _torch_suffices(x: Tensor, equal_nan: bool) -> bool:
     """Whether `torch.unique` is all there is to do. It sorts many distinct integers by radix."""
     if not only_autograd(x) or x.requires_grad or x.is_meta:
         return False
-    if is_small_for_torch(x, equal_nan):
+    if ordering.is_small_for_torch(x, equal_nan):
         return True
-    integers = x.dtype.is_signed and not is_inexact(x.dtype)
-    return integers and estimate_if_hashing_pays([as_words(x.reshape(x.numel()))]) is None
+    if is_inexact(x.dtype) or not x.dtype.is_signed:
+        return False
+    return ordering.estimate_if_hashing_pays([as_words(x.flatten())]) is None
 
 
 def _padded(result: Any, size: int, filler: Tensor, has_counts: bool) -> Any:
     """What `torch.unique` returned, with `size` values and counts."""
     values, *extras = result if isinstance(result, tuple) else [result]
-    check_size(len(values), size)
+    ordering.check_size(len(values), size)
     missing = size - len(values)
     if has_counts:
         extras[-1] = torch.nn.functional.pad(extras[-1], (0, missing))
@@ -209,13 +205,9 @@ def _values_of(rows: Tensor) -> Tensor:
 def _filler(fill_value: Any, like: Tensor) -> Tensor:
     if isinstance(fill_value, Tensor) and fill_value.ndim == 0:
         filler = fill_value.to(like)
-        if is_inexact(like.dtype):
-            changed = filler.isinf() & fill_value.isfinite()
-        else:
-            changed = filler != fill_value
+        overflows = filler.isinf() & fill_value.isfinite()
+        changed = overflows if is_inexact(like.dtype) else filler != fill_value
         message = f"a {like.dtype} result cannot hold fill_value={{value}}; use another value"
         return checked(filler, changed, fill_value, message)
-    fill_value = fill_value.item() if getattr(fill_value, "ndim", None) == 0 else fill_value
-    return torch.full(
-        (), as_fill_value(fill_value, like.dtype), dtype=like.dtype, device=like.device
-    )
+    number = fill_value.item() if getattr(fill_value, "ndim", None) == 0 else fill_value
+    return torch.full((), as_fill_value(number, like.dtype), dtype=like.dtype, device=like.device)

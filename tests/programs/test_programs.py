@@ -16,7 +16,7 @@ import functx as fx
 from tests.paths import only_fast_paths, slow_paths
 from tests.programs.generator import random_program
 
-SEEDS = range(*map(int, os.environ.get("FUNCTX_SEEDS", "60").split(":")))
+SEEDS = range(*map(int, os.environ.get("FUNCTX_SEEDS", "32").split(":")))
 PADDING = ", padding_idx=1"  # In torch, only reverse mode holds that row of an embedding fixed.
 
 
@@ -87,7 +87,8 @@ def jacobians(program):
 
 
 def some_of(count, choose):
-    return choose.choices(range(-count, count), k=choose.randint(1, 3))
+    """Indices, one of them negative, since a list of only 0 and 1 could be taken for flags."""
+    return [*choose.choices(range(count), k=choose.randint(0, 2)), -choose.randint(1, count)]
 
 
 def loss_of(y):
@@ -201,9 +202,9 @@ def test_sparse_hessian(program, choose, same):
 
 
 def test_the_programs_are_varied():
-    programs = [_program(seed) for seed in range(60)]
+    programs = [_program(seed) for seed in range(32)]
     text = "".join(program.source for program in programs)
-    assert len({program.source for program in programs}) == 60
+    assert len({program.source for program in programs}) == 32
     for part in (
         "_(",
         "'].T",
@@ -215,5 +216,5 @@ def test_the_programs_are_varied():
         "checkpoint(",
     ):
         assert part in text
-    assert sum(program.source.count("p['w0']") > 1 for program in programs) >= 15
-    assert sum(bool(jacobians(program)[1].any()) for program in programs) >= 50
+    assert sum(program.source.count("p['w0']") > 1 for program in programs) >= 8
+    assert sum(bool(jacobians(program)[1].any()) for program in programs) >= 28

@@ -1,17 +1,17 @@
 """A colouring, worked out into what evaluation needs: what to seed, and where each entry lands."""
 
-import copy
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from functx._sparse.setting import plain_tensors
+from functx._sparse.indices import Indices
 
 # Seeds are kept if they hold at most this many numbers per entry, and so no more than the indices.
 _SEEDS_PER_ENTRY = 4
 
+_TENSORS = ("colors", "rows", "columns", "slots", "probe", "weights", "_seeds")
 _BY_ID: "WeakValueDictionary[int, Plan]" = WeakValueDictionary()
 
 
@@ -54,10 +54,10 @@ class Plan:
         self.memory: dict[Any, Any] = {}
         self.handle = torch.tensor(id(self), device="cpu")
         _BY_ID[id(self)] = self
-        self._copies: dict[torch.device, Plan] = {}
-        self._seeds = None
+        self._seeds = colors.new_zeros(0)
         if self.count * len(colors) <= _SEEDS_PER_ENTRY * len(rows):
             self._seeds = self.seeds(slice(0, self.count + 1), torch.float32)
+        self._tensors = Indices(*[getattr(self, name) for name in _TENSORS])
 
     @staticmethod
     def with_handle(handle: Tensor) -> "Plan":
@@ -65,29 +65,19 @@ class Plan:
         return _BY_ID[int(handle)]
 
     def on(self, device: torch.device) -> "Plan":
-        """This plan with its tensors on `device`, to which they are sent once."""
-        if device == self.slots.device:
+        """What the products need of this plan, on `device`, to which it is sent once."""
+        if device.type == "cpu":
             return self
-        if device in self._copies:
-            return self._copies[device]
-        moved = copy.copy(self)
-        if torch.compiler.is_compiling():  # A compiled graph does not own what it returns.
-            moved._move(device)
-            return moved
-        with plain_tensors():
-            moved._move(device)
-        self._copies[device] = moved
+        moved = Plan.__new__(Plan)
+        moved.kind, moved.count, moved.width = self.kind, self.count, self.width
+        moved._starts = self._starts
+        for name, x in zip(_TENSORS, self._tensors.on(device), strict=True):
+            setattr(moved, name, x)
         return moved
-
-    def _move(self, device: torch.device) -> None:
-        self.colors, self.probe = self.colors.to(device), self.probe.to(device)
-        self.rows, self.columns = self.rows.to(device), self.columns.to(device)
-        self.slots, self.weights = self.slots.to(device), self.weights.to(device)
-        self._seeds = None if self._seeds is None else self._seeds.to(device)
 
     def seeds(self, chunk: slice, dtype: torch.dtype) -> Tensor:
         """These rows of `[count + 1, height]`: the seed of each colour, and then the probe."""
-        if self._seeds is not None:  # A copy, since a backward pass may write into its cotangent.
+        if self._seeds.numel():  # A copy, since a backward pass may write into its cotangent.
             return self._seeds[chunk].to(dtype, copy=True)
         wanted = torch.arange(chunk.start, min(chunk.stop, self.count), device=self.colors.device)
         seeds = (self.colors == wanted[:, None]).to(dtype)

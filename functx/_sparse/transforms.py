@@ -78,7 +78,8 @@ def sparse_jacobian(
 ) -> Callable[..., Any]:
     """The Jacobian as a `SparseMatrix`, from one product for each colour of its pattern.
 
-    Plain spelling: `jacrev(f)(x).reshape(m, n)[pattern]`.
+    Plain spelling: `jacrev(f)(x).reshape(m, n)[pattern]`. If `f` gathers, treats elements apart and
+    scatters, as on a mesh, it takes only one product for each row of an element.
 
     Examples:
         >>> sparse_jacobian(lambda x: x[:-1] * x[1:])(torch.tensor([1.0, 2.0, 3.0])).to_dense()
@@ -92,7 +93,7 @@ def sparse_jacobian(
         argnums: The positions of the arguments to differentiate, each a tree of real tensors.
         has_aux: Whether `f` returns `(output, aux)`. The result is then `(matrix, aux)`.
         chunk_size: The most products to take at once.
-        check: Whether to spend one more product on catching a pattern that misses entries.
+        check: Whether to catch a pattern that misses entries, which may take one more product.
 
     Raises:
         ValueError: If the pattern has the wrong shape, or the check finds an entry missing.
@@ -112,7 +113,8 @@ def sparse_hessian(
 ) -> Callable[..., Any]:
     """The Hessian as a `SparseMatrix`, using its symmetry to take fewer products.
 
-    Plain spelling: `hessian(f)(x).reshape(n, n)[pattern]`.
+    Plain spelling: `hessian(f)(x).reshape(n, n)[pattern]`. If `f` is a sum over elements, it takes
+    only one product for each unknown of an element.
 
     Examples:
         >>> sparse_hessian(lambda x: (x**3).sum())(torch.tensor([1.0, 2.0])).values
@@ -125,7 +127,7 @@ def sparse_hessian(
         argnums: The positions of the arguments to differentiate, each a tree of real tensors.
         has_aux: Whether `f` returns `(output, aux)`. The result is then `(matrix, aux)`.
         chunk_size: The most products to take at once.
-        check: Whether to spend one more product on catching a pattern that misses entries.
+        check: Whether to catch a pattern that misses entries, which may take one more product.
 
     Raises:
         ValueError: If the pattern has the wrong shape, or the check finds an entry missing.
@@ -154,7 +156,7 @@ def _evaluator(
 ) -> Callable[..., Any]:
     check_callable(f, f"sparse_{purpose}")
     positions, chunk_size = check_argnums(argnums), check_chunk_size(chunk_size)
-    if isinstance(pattern, int | tuple) and all(isinstance(i, int) for i in _listed(pattern)):
+    if all(isinstance(i, int) for i in (pattern if isinstance(pattern, tuple) else [pattern])):
         raise TypeError(f"pattern must be a matrix, got {pattern}; write argnums={pattern}")
     if not (pattern is None or isinstance(pattern, Sparsity)):
         pattern = uncompiled(Sparsity._colored_for)(pattern, purpose)
@@ -178,10 +180,6 @@ def _evaluator(
         return uncompiled(evaluated)(*args, **kwargs)
 
     return named_after(f, detected_and_evaluated if pattern is None else evaluated)
-
-
-def _listed(value: int | tuple[Any, ...]) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
 
 
 def _detect(problem: Problem, purpose: str) -> Sparsity:

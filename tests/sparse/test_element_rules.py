@@ -40,7 +40,7 @@ def assert_assembles(f, x, most=None):
         return
     plan = Sparsity(torch.ones(len(call.y), x.numel(), dtype=torch.bool))._plan_for("jacobian")
     assembler = Assembler(Chain(recording.outline), plan)
-    layout = assembler.layout(indices_of(assembler.chain, recording), x.dtype, x.device)
+    layout = assembler.layout(indices_of(assembler.chain, recording), x)
     got = assembler.values(blocks_of(assembler.chain, recording.nodes, None), layout, None)
     assert_close(got.view_as(wanted), wanted, rtol=1e-10, atol=1e-10)
     assert most is None or max(s.products for s in assembler.chain.stages.values()) <= most
@@ -91,6 +91,7 @@ ELEMENTS = {
     "slogdet": lambda v: v * linalg.slogdet(matrix(v))[1][:, None],
     "solve": lambda v: linalg.solve(matrix(v), v) + linalg.solve(W + 3 * EYE, v[..., None])[..., 0],
     "cholesky": lambda v: torch.cholesky_solve(v[..., None], linalg.cholesky(symmetric(v)))[..., 0],
+    "lu": lambda v: linalg.lu_solve(*linalg.lu_factor(matrix(v)), v[..., None])[..., 0],
     "spectra": lambda v: linalg.eigvalsh(symmetric(v)) + linalg.svdvals(matrix(v)),
     "vmap": vmap(lambda v: torch.outer(v, v.sin()) @ v + torch.dot(v, v)),
     "vmap of grad": vmap(grad(lambda v: (v[0] * v[1:].tanh()).sum() ** 2)),

@@ -19,6 +19,7 @@ from tests.nesting import (
     assert_each_argument,
     assert_nests,
 )
+from tests.operators import operators_run
 from tests.paths import only_fast_paths, slow_paths
 from tests.sparse.oracles import dense_jacobian, point
 
@@ -95,9 +96,9 @@ def test_compiles_and_takes_elements_there(f):
     torch.compiler.reset()
     compiled = torch.compile(compared, backend="aot_eager", fullgraph=True)
     assert_close(compiled(u, p), plain(f)(u, p))
-    with torch.profiler.profile(acc_events=True) as profile:
+    with operators_run() as ran:
         compiled(u, p)
-    assert "functx::assemble" in [event.name for event in profile.events()]
+    assert ran["functx::assemble"] == 1
 
 
 def test_compiled_derivatives():

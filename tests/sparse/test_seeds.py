@@ -55,3 +55,12 @@ def test_compiled_products_are_read_in_any_layout(f, chunk_size):
     torch.compiler.reset()
     matrix = torch.compile(jacobian, backend="aot_eager", fullgraph=True)(x)
     assert_close(matrix.to_dense(), jacrev(f)(x).reshape(-1, 6))
+
+
+def test_compiles_for_values_on_another_device():
+    jacobian = sparse_jacobian(banded, jacobian_sparsity(banded)(point(6)))
+    torch.compiler.reset()
+    values = torch.compile(jacobian, backend="aot_eager", fullgraph=True)(
+        point(6).to("meta")
+    ).values
+    assert (values.is_meta, values.shape) == (True, (12,))

@@ -37,14 +37,13 @@ class Assembler:
         """The values `[nnz]`."""
         return assembled(blocks, layout, len(self._rows), eps)
 
-    def layout(
-        self, indices: Indices, dtype: torch.dtype, device: torch.device, limited: bool = True
-    ) -> Layout:
-        """The layout for these plain indices of the cuts.
+    def layout(self, indices: Indices, x: Tensor, limited: bool = True) -> Layout:
+        """The layout for these plain indices of the cuts, in the type and on the device of `x`.
 
         Raises:
             TooDenseError: If it is `limited`, and far larger than its shapes suggest.
         """
+        dtype, device = x.dtype, x.device
         tensors = [x for xs in indices.values() for x in xs if x is not None]
         key, last = (dtype, device, [(x.dtype, x.device) for x in tensors]), self._last
         with outside_transforms():
@@ -89,7 +88,7 @@ def by_elements(
                 at: [x if x is None else whole_batch(x) for x in xs] for at, xs in indices.items()
             }
             try:
-                layout = assembler.layout(plain, x.dtype, x.device)
+                layout = assembler.layout(plain, x)
             except TooDenseError:
                 reason = remember(plan, maker, "too many elements meet at one index")
             else:

@@ -6,21 +6,21 @@ needs the values of the indices, so it is an operator that runs as it is, and ha
 """
 
 import hashlib
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from functx._core.opaque import define_opaque
 from functx._sparse.elements.assembly import blocks_of
 from functx._sparse.elements.chain import Chain
-from functx._sparse.elements.choice import Assembler, indices_of, remember
+from functx._sparse.elements.choice import Assembler, Indices, indices_of, remember
 from functx._sparse.elements.costs import elements_pay
 from functx._sparse.elements.reading import read
 from functx._sparse.plan import Plan
 from functx._torch.recording import Recorded
 
-# Each chain, and the cut of each of its index tensors.
-# By a digest that is the same in every process, since compiled code is cached on disk.
+# Each chain, with the cut that each of its index tensors belongs to. The key is a digest that is
+# the same in every process, since compiled code is cached on disk.
 _CHAINS: dict[str, tuple[Chain, list[int]]] = {}
 
 
@@ -55,37 +55,29 @@ def _values(
     with torch.no_grad():
         blocks = blocks_of(chain, recording.nodes, chunk_size)
     tensors = [index for xs in indices.values() for index in xs]
-    return torch.ops.functx.assemble(blocks, tensors, handle, digest, nnz, eps, x.dtype, x.device)
+    return torch.ops.functx.assemble(x.detach(), blocks, tensors, handle, digest, nnz, eps)
 
 
 def _assemble(
+    x: Tensor,
     blocks: list[Tensor],
     tensors: list[Tensor | None],
     handle: Tensor,
     digest: str,
-    nnz: int,
+    _: int,
     eps: float | None,
-    dtype: torch.dtype,
-    device: torch.device,
 ) -> Tensor:
     (chain, cuts), plan = _CHAINS[digest], Plan.with_handle(handle)
     assembler = plan.memory.get(digest) or remember(plan, digest, Assembler(chain, plan))
-    indices: dict[int, list[Tensor | None]] = {cut: [] for cut in sorted(chain.cuts)}
+    indices: Indices = {cut: [] for cut in sorted(chain.cuts)}
     for cut, index in zip(cuts, tensors, strict=True):
         indices[cut].append(index)
-    return assembler.values(blocks, assembler.layout(indices, dtype, device, False), eps).to(dtype)
+    return assembler.values(blocks, assembler.layout(indices, x, limited=False), eps).to(x.dtype)
 
 
-def _assemble_without_values(*arguments: Any) -> Tensor:
-    nnz, _, dtype, device = arguments[-4:]
-    return torch.empty(nnz, dtype=dtype, device=device)
-
-
-_LIBRARY = torch.library.Library("functx", "FRAGMENT")
-_LIBRARY.define(
-    "assemble(Tensor[] blocks, Tensor?[] indices, Tensor handle, str digest, SymInt nnz, "
-    "float? eps, ScalarType dtype, Device device) -> Tensor",
-    tags=[torch.Tag.cudagraph_unsafe],  # It compares indices on the host.
+define_opaque(
+    "assemble(Tensor x, Tensor[] blocks, Tensor?[] indices, Tensor handle, str digest, "
+    "SymInt nnz, float? eps) -> Tensor",
+    _assemble,
+    lambda *arguments: [arguments[5]],
 )
-_LIBRARY.impl("assemble", _assemble, "CompositeExplicitAutograd")
-torch.library.register_fake("functx::assemble", _assemble_without_values, lib=_LIBRARY)

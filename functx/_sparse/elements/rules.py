@@ -174,15 +174,15 @@ def _matrix_product(site: Site) -> Link:
 
 
 @rule("""
-    LinalgCholeskyEx LinalgDet LinalgEigh LinalgInvEx LinalgMatrixExp LinalgQr LinalgSlogdet
-    LinalgSvd
+    LinalgCholeskyEx LinalgDet LinalgEigh LinalgInvEx LinalgLu LinalgLuFactorEx LinalgMatrixExp
+    LinalgQr LinalgSlogdet LinalgSvd LuUnpack
 """)
 def _of_each_matrix(site: Site) -> Link:
     batch = min(len(site.source) - 2, len(site.result))
     return site.keeping([(dim, dim) for dim in range(batch)])
 
 
-@rule("LinalgSolveEx LinalgSolveTriangular CholeskySolve")
+@rule("CholeskySolve LinalgLuSolve LinalgSolveEx LinalgSolveTriangular")
 def _solve(site: Site, A: Operand | None) -> Link:
     if site.name == "LinalgSolveEx" and A and len(site.result) < len(A.shape):  # of vectors
         return site.mixing([-1], [-1] if site.input else [-2, -1])

@@ -70,6 +70,16 @@ def test_a_derivative_with_respect_to_a_zero_is_kept(outer):
 
 
 @pytest.mark.parametrize("outer", [jacrev, jacfwd])
+def test_a_derivative_with_respect_to_a_zero_is_kept_in_torchscript(outer):
+    def product(p, x):
+        return p * x
+
+    scripted = torch.jit.script(product)
+    got = outer(lambda p: sparse_jacobian(lambda x: scripted(p, x))(ZEROS).values)(ZEROS)
+    assert_close(got, EYE.double())
+
+
+@pytest.mark.parametrize("outer", [jacrev, jacfwd])
 def test_an_outer_derivative_leaves_other_zeros_fixed(outer):
     def values(x):
         band = torch.eye(4, dtype=x.dtype)

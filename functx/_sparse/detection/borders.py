@@ -34,7 +34,14 @@ class Borders(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        outer, self._tracer.inspected = self._tracer.inspected, True
+        try:
+            self._inspect(func, args, kwargs or {})
+            return func(*args, **(kwargs or {}))
+        finally:
+            self._tracer.inspected = outer
+
+    def _inspect(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         for x in tensors_in([args, list(kwargs.values())]):
             # A weight that is zero now will not stay so, and its derivative needs the entry.
             if self._tracer.shadows.find(debug_unwrap(x)) is None and _is_trained(x):
@@ -50,7 +57,6 @@ class Borders(TorchFunctionMode):
                 self._tracer.leak(debug_unwrap(args[0]))
             if func in _SHARE_MEMORY and (self._tracer.leaked or args[0].is_floating_point()):
                 self._unfix(args[0])  # Anything may now be written there.
-        return func(*args, **kwargs)
 
     def _unfix(self, x: Tensor) -> None:
         with plain_tensors():

@@ -20,6 +20,7 @@ from functx._torch.operators import (
     named_arguments,
     written_arguments,
 )
+from functx._torch.running import in_forward_ad, running_transforms
 
 _UNINITIALISED = {
     *("aten::empty", "aten::empty_like", "aten::empty_permuted", "aten::empty_strided"),
@@ -35,6 +36,7 @@ class Tracer:
         notes: What had to be taken as dense, for warnings.
         all_dense: Whether something happened after which no label can be trusted.
         leaked: Whether a varying number has left torch, so that it may come back as a constant.
+        inspected: Whether the arguments of the running call have been searched for weights.
         escapes: For each autograd node in which live numbers left torch, their label.
     """
 
@@ -43,7 +45,9 @@ class Tracer:
         self.shadows = Shadows(self.graph)
         self.watcher = Watcher(self._run)
         self.notes: dict[str, None] = {}
-        self.all_dense = self.leaked = False
+        self.all_dense = self.leaked = self.inspected = False
+        kinds = {transform.kind for transform in running_transforms()}
+        self._differentiated = "Grad" in kinds or in_forward_ad()
         self.escapes: dict[Any, Tensor] = {}
         self._decomposing: list[Operator] = []
 
@@ -78,7 +82,7 @@ class Tracer:
         name = name_of(op)
         inputs = tensors_in([args, list(kwargs.values())])
         for x in inputs:
-            if x.requires_grad and self.shadows.find(x) is None:  # `Borders` misses TorchScript.
+            if self._may_be_trained(x) and self.shadows.find(x) is None:
                 self.shadows.raise_storage(x, VARYING, "a tensor from outside")
         shadowed = any(self.shadows.find(x) for x in inputs)
         unknown = (
@@ -116,6 +120,14 @@ class Tracer:
             if step.options is not False:
                 self.shadows.choose(results[-1], None if step.options is True else step.options)
         return result
+
+    def _may_be_trained(self, x: Tensor) -> bool:
+        """For TorchScript, whose operators come here without passing a `TorchFunctionMode`.
+
+        Here an outer transform's wrappers are gone, so under one any tensor may be a weight.
+        """
+        scripted = self._differentiated and not self.inspected and running_node() is None
+        return x.requires_grad or (scripted and x.is_floating_point())
 
     def _labels(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The labels of each result: by a rule, or by simpler operators, or as if dense."""

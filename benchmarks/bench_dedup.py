@@ -213,3 +213,21 @@ def unique_small_backward(scale: int) -> Work:
         return x.new_zeros(len(counts)).index_add(0, inverse.flatten(), x.flatten()) / counts
 
     return Work(lambda: step(unique(x)), {BY_HAND: lambda: step(by_hand())})
+
+
+def compiled_against_eager(f, x: torch.Tensor, fullgraph: bool) -> Work:
+    compiled = torch.compile(f, fullgraph=fullgraph)
+    return Work(lambda: compiled(x), {"the same call, eager": lambda: f(x)})
+
+
+@case("Compiled `unique`: 1M floats, 101 distinct, `size=128`", target=1 / 1.25, scales=(1,))
+def unique_compiled(scale: int) -> Work:
+    def f(x):
+        return unique(x, return_inverse=True, size=128)
+
+    return compiled_against_eager(f, repeated(10**6, 101), fullgraph=True)
+
+
+@case("Compiled `dedup`: the same values, 30 steps of `sin`", target=1 / 1.25, scales=(1,))
+def dedup_compiled(scale: int) -> Work:
+    return compiled_against_eager(dedup(thirty_steps), repeated(10**6, 101), fullgraph=False)

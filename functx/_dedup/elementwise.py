@@ -3,7 +3,6 @@
 `lift` wants real matrices, so the keys become the columns of one, and each output becomes another.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -33,7 +32,8 @@ def under_transforms(
         for y in f(_from_columns(source, keys), level):
             by_autograd, levels = derivatives_of(y)
             others = by_autograd + len(levels - {level})
-            found.append((y, derivatives(_table(y), source, order, others) if _varies(y) else []))
+            tables = derivatives(_table(y), source, order, others) if y.requires_grad else []
+            found.append((y, tables))
         return found
 
     x = _columns(keys)
@@ -56,7 +56,7 @@ def under_autograd(
     if any(map(is_batched, outputs)):
         raise NeedsAll("f reads a batched tensor while plain autograd differentiates its values")
     for y in outputs:
-        if not _varies(y):
+        if not y.requires_grad:
             results.append(lift([y], inverse))
             continue
         with torch.enable_grad():
@@ -67,10 +67,6 @@ def under_autograd(
             lifted = lift(tables, inverse, x, OnDemand(source, mixed) if backward else None)
         results.append(_from_table(lifted, y))
     return results
-
-
-def _varies(y: Tensor) -> bool:
-    return y.requires_grad and y.numel() > 0
 
 
 def _columns(keys: Sequence[Tensor]) -> Tensor:
@@ -91,8 +87,10 @@ def _from_columns(source: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 def _table(y: Tensor) -> Tensor:
     """`[U, ...]` as a real `[U, m]`."""
+    if y.numel() == 0:
+        raise NeedsAll("an output of f is empty")
     real = torch.view_as_real(y.resolve_conj()) if y.is_complex() else y
-    return real.reshape(len(y), math.prod(real.shape[1:]))
+    return real.reshape(len(y), -1)
 
 
 def _from_table(table: Tensor, like: Tensor) -> Tensor:

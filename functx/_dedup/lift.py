@@ -22,6 +22,7 @@ from functx._dedup.derivatives import OnDemand
 from functx._dedup.rows import batch_first, sum_rows, take_rows
 from functx._torch.questions import anywhere, can_read_values, may_be_differentiated
 from functx._torch.running import forward_grad_enabled
+from functx._torch.wrappers import is_legacy_batched
 
 
 def lift(
@@ -35,7 +36,7 @@ def lift(
         )
     device = tables[0].device
     inverse, x = inverse.to(device), x if x is None else x.to(device)
-    if x is None and not may_be_differentiated(tables[0]):
+    if (x is None and not may_be_differentiated(tables[0])) or is_legacy_batched(tables[0]):
         return take_rows(tables[0], inverse)
     return _Lift.apply(x, inverse, more, *tables)
 

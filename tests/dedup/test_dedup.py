@@ -312,13 +312,14 @@ def test_compiled_f_has_first_derivatives_and_refuses_second_ones(f):
         twice(lambda x: dedup(compiled, 0)(x, w.detach()).square(), X)
 
 
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
 @pytest.mark.parametrize("tracked", [False, True])
-def test_vectorized_autograd_jacobian(tracked):
+def test_vectorized_autograd_jacobian(tracked, strategy):
     def jacobian(d):
         def f(x, w):
             return d(lambda v: (v * w).sin())(x if tracked else X) + x
 
-        return torch.autograd.functional.jacobian(f, (X, X[0]), vectorize=True)
+        return torch.autograd.functional.jacobian(f, (X, X[0]), vectorize=True, strategy=strategy)
 
     assert_close(jacobian(dedup), jacobian(lambda f: f))
 
@@ -485,6 +486,22 @@ def test_compiled_module_inside_a_function_is_compiled_once():
     for _ in range(3):
         dedup(lambda x: net(x), dim=0)(ROWS)
     assert len(graphs) == 1
+
+
+def test_compiled_f_stays_compiled_and_may_not_draw():
+    graphs, runs = [], []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *args: runs.append(len(args[0])) or graph(*args)
+
+    torch.compiler.reset()
+    f = dedup(torch.compile(lambda v: v.sin() * v, backend=backend))
+    for _ in range(3):
+        f(X)
+    assert (len(graphs), runs) == (1, [3, 3, 3])
+    with pytest.raises(ValueError, match="draws random numbers"):
+        dedup(torch.compile(nn.functional.dropout, backend="aot_eager"))(X)
 
 
 def test_module_behaves_as_one():

@@ -62,6 +62,7 @@ def many_keys(d):
         (lambda d: vmap(lambda x, s: d(s.mul)(x))(BATCH, SCALES), "values of all the others"),
         (per_example_gradients, "values of all the others"),
         (lambda d: gradient(lambda x: vmap(lambda s: d(s.mul)(x))(SCALES)), "a batched tensor"),
+        (lambda d: gradient(d(lambda v: v[:, None][:, :0])), "is empty"),
         (many_keys, "9 keys have too many derivatives of order 2"),
     ],
 )

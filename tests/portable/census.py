@@ -1,0 +1,176 @@
+"""Every operator of torch's OpInfo database under stacks of transforms, against finite differences.
+
+    python -m tests.portable.census [OPERATOR ...] [--samples N] [--shard I/N] [--jobs N]
+
+Prints the stacks (see `stacks.py`) that are wrong or raise, with and without `transformable`, and
+then the counts. Fails if functx has any operator wrong, or more than `MOST_RAISING` that raise.
+"""
+
+import argparse
+import multiprocessing
+import random
+import sys
+import time
+import warnings
+from collections import defaultdict
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from functx import transformable
+from tests.portable.stacks import DOUBLE, ORIGIN, STACKS, Curve, is_right, run, true_derivatives
+
+MOST_RAISING = 20
+MOST_INPUTS, MOST_OUTPUTS = 600, 4000  # numbers in a small sample
+SIDES = {"torch": lambda f: f, "functx": transformable}
+
+
+class Report(NamedTuple):
+    """What was found for one operator."""
+
+    name: str
+    samples: int  # how many were compared
+    mended: bool  # whether `transformable` has a rule for anything that it calls
+    faults: dict  # by side, then by "wrong" or "raises", then by stack: the first sample and error
+    seconds: float
+
+
+@cache
+def operators():
+    """The differentiable operators by name."""
+    with warnings.catch_warnings(), torch.backends.__allow_nonbracketed_mutation():
+        warnings.simplefilter("ignore")
+        from torch.testing._internal.common_methods_invocations import op_db
+    return {
+        op.full_name: op
+        for op in op_db
+        if op.supports_autograd
+        and DOUBLE in op.supported_dtypes("cpu") & op.supported_backward_dtypes("cpu")
+    }
+
+
+def curves(name, limit=None):
+    """The small samples of an operator that have a derivative, with their true derivatives."""
+    op = operators()[name]
+    torch.manual_seed(0)
+    samples = list(enumerate(op.sample_inputs("cpu", DOUBLE, requires_grad=True)))
+    random.Random(0).shuffle(samples)
+    found = 0
+    for number, sample in samples:
+        call = partial(op.gradcheck_wrapper, op.op)
+        f = Curve(call, (sample.input, *sample.args), sample.kwargs)
+        if found != limit and 0 < f.size <= MOST_INPUTS and (wanted := _truth(f)):
+            found += 1
+            yield number, f, wanted
+
+
+def _truth(f):
+    """None if `.backward()` does not give the derivative of the values, as it is not meant to."""
+    try:
+        y = f.outputs(ORIGIN)
+        if not (0 < len(y) <= MOST_OUTPUTS and y.isfinite().all() and y.equal(f.outputs(ORIGIN))):
+            return None
+        derivatives = true_derivatives(f)
+        wanted = {stack: derivatives(stack) for stack in STACKS}
+        if wanted["r"] is None or not is_right("a", run("a", f), wanted["r"]):
+            return None
+    except (RuntimeError, ValueError, IndexError):  # The curve leaves the operator's domain.
+        return None
+    return {stack: result for stack, result in wanted.items() if result is not None}
+
+
+class _Calls(TorchFunctionMode):
+    def __init__(self):
+        self.seen = set()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.seen.add(func)
+        return func(*args, **(kwargs or {}))
+
+
+def _meets_a_rule(f):
+    from functx._portable.portable import _KERNELS as RULES
+
+    with _Calls() as calls:
+        f(ORIGIN)
+    return not calls.seen.isdisjoint(RULES)
+
+
+def _faults(f, wanted, stacks):
+    for stack in stacks:
+        if stack in wanted:
+            try:
+                if not is_right(stack, run(stack, f), wanted[stack]):
+                    yield "wrong", stack, ""
+            except Exception as error:
+                yield "raises", stack, f"{type(error).__name__}: {str(error)[:150]}"
+
+
+def examine(name, samples=None, sides=tuple(SIDES), stacks=STACKS):
+    """The `Report` on up to `samples` samples of an operator, the same ones each time."""
+    start, count, mended = time.process_time(), 0, False
+    faults = {side: defaultdict(dict) for side in sides}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for number, f, wanted in curves(name, samples):
+            count, differs, found = count + 1, _meets_a_rule(f), None
+            mended |= differs
+            for side in sides:
+                if found is None or differs:  # With no rule, both sides run the same operators.
+                    found = list(_faults(SIDES[side](f), wanted, stacks))
+                for kind, stack, error in found:
+                    faults[side][kind].setdefault(stack, f"sample {number} {error}")
+    return Report(name, count, mended, faults, time.process_time() - start)
+
+
+def _show(report, verbose):
+    for side, kinds in report.faults.items():
+        for kind, stacks in kinds.items():
+            print(f"{report.name}: {side} {kind}: {' '.join(sorted(stacks, key=STACKS.index))}")
+            for detail in dict.fromkeys(stacks.values()) if verbose else ():
+                print(f"    {detail.splitlines()[0]}")
+    if verbose:
+        print(f"{report.name}: {report.samples} samples, {report.seconds:.1f} s")
+    sys.stdout.flush()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="OPERATOR", help="all by default")
+    parser.add_argument("--samples", type=int, help="at most so many for each operator")
+    parser.add_argument("--shard", default="1/1", metavar="I/N", help="every Nth operator")
+    parser.add_argument("--side", choices=SIDES, help="both by default")
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
+    parser.add_argument("--verbose", action="store_true", help="print the errors and the times")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(operators()):
+        parser.error(f"OpInfo has no differentiable {', '.join(sorted(unknown))}")
+    shard, shards = map(int, options.shard.split("/"))
+    names = (options.names or list(operators()))[shard - 1 :: shards]
+    sides = [options.side] if options.side else list(SIDES)
+
+    reports = []
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(options.jobs, torch.set_num_threads, [1]) as pool:
+        for report in pool.imap(partial(examine, samples=options.samples, sides=sides), names):
+            _show(report, options.verbose)
+            reports.append(report)
+
+    print(
+        f"\ntorch {torch.__version__}: {sum(r.samples for r in reports)} samples of "
+        f"{sum(r.samples > 0 for r in reports)} operators, {len(STACKS)} stacks, "
+        f"{sum(r.seconds for r in reports):.0f} s of CPU"
+    )
+    failed = False
+    for side in sides:
+        wrong = sum("wrong" in r.faults[side] for r in reports)
+        raising = sum(set(r.faults[side]) == {"raises"} for r in reports)
+        print(f"{side}: {wrong} wrong, {raising} more raise")
+        failed |= side == "functx" and (wrong > 0 or raising > MOST_RAISING)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

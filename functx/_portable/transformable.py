@@ -1,10 +1,11 @@
 """Running stock layers on kernels that every transform supports."""
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from functx._core.checks import check_callable, named_after
-from functx._portable.portable import PortableKernels
+from functx._portable.mode import PortableKernels
+from functx._torch.spellings import is_mode_on
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -31,7 +32,9 @@ def transformable(f: Callable[_P, _R], /) -> Callable[_P, _R]:
     """
     check_callable(f, "transformable")
 
-    def portable(*args: "_P.args", **kwargs: "_P.kwargs") -> _R:
+    def portable(*args: Any, **kwargs: Any) -> Any:  # The compiler cannot trace `_P.args`.
+        if is_mode_on(PortableKernels):
+            return f(*args, **kwargs)
         with PortableKernels():
             return f(*args, **kwargs)
 

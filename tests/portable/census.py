@@ -13,13 +13,15 @@ import sys
 import time
 import warnings
 from collections import defaultdict
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from functools import cache, partial
 from typing import NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from functx import transformable
+from functx._portable import PortableKernels
+from functx._portable.rules import RULES
 from tests.portable.stacks import DOUBLE, ORIGIN, STACKS, Curve, is_right, run, true_derivatives
 
 MOST_RAISING = 20
@@ -59,11 +61,16 @@ def curves(name, limit=None):
     random.Random(0).shuffle(samples)
     found = 0
     for number, sample in samples:
-        call = partial(op.gradcheck_wrapper, op.op)
+        call = partial(_call, op, sample)
         f = Curve(call, (sample.input, *sample.args), sample.kwargs)
         if found != limit and 0 < f.size <= MOST_INPUTS and (wanted := _truth(f)):
             found += 1
             yield number, f, wanted
+
+
+def _call(op, sample, /, *args, **kwargs):
+    """OpInfo's wrappers keep a matrix Hermitian or triangular, and drop an arbitrary phase."""
+    return sample.output_process_fn_grad(op.gradcheck_wrapper(op.op, *args, **kwargs))
 
 
 def _truth(f):
@@ -81,21 +88,21 @@ def _truth(f):
     return {stack: result for stack, result in wanted.items() if result is not None}
 
 
-class _Calls(TorchFunctionMode):
+class _Rules(PortableKernels):
     def __init__(self):
-        self.seen = set()
+        self.met = set()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.seen.add(func)
-        return func(*args, **(kwargs or {}))
+        if func in RULES:
+            self.met.add(RULES[func].name)
+        return super().__torch_function__(func, types, args, kwargs)
 
 
-def _meets_a_rule(f):
-    from functx._portable.portable import _KERNELS as RULES
-
-    with _Calls() as calls:
+def rules_met(f):
+    """The names of the rules for the operators that `f` calls, whether or not they apply."""
+    with _Rules() as rules:
         f(ORIGIN)
-    return not calls.seen.isdisjoint(RULES)
+    return rules.met
 
 
 def _faults(f, wanted, stacks):
@@ -115,7 +122,7 @@ def examine(name, samples=None, sides=tuple(SIDES), stacks=STACKS):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for number, f, wanted in curves(name, samples):
-            count, differs, found = count + 1, _meets_a_rule(f), None
+            count, differs, found = count + 1, bool(rules_met(f)), None
             mended |= differs
             for side in sides:
                 if found is None or differs:  # With no rule, both sides run the same operators.
@@ -123,6 +130,19 @@ def examine(name, samples=None, sides=tuple(SIDES), stacks=STACKS):
                 for kind, stack, error in found:
                     faults[side][kind].setdefault(stack, f"sample {number} {error}")
     return Report(name, count, mended, faults, time.process_time() - start)
+
+
+def _examine_apart(name, samples, sides):
+    """`examine` in a process of its own, because some of torch's kernels crash theirs."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        try:
+            return process.submit(examine, name, samples, sides).result()
+        except BrokenProcessPool:
+            pass
+    if len(sides) == 1:
+        return Report(name, 0, False, {sides[0]: {"raises": {"r": "the process crashed"}}}, 0)
+    each = [_examine_apart(name, samples, [side]) for side in sides]
+    return each[-1]._replace(faults={k: v for report in each for k, v in report.faults.items()})
 
 
 def _show(report, verbose):
@@ -151,10 +171,12 @@ def main():
     names = (options.names or list(operators()))[shard - 1 :: shards]
     sides = [options.side] if options.side else list(SIDES)
 
+    torch.set_num_threads(1)
+    examine("sin", 1)  # loads what torch loads lazily, once for all processes
     reports = []
-    context = multiprocessing.get_context("spawn")
-    with context.Pool(options.jobs, torch.set_num_threads, [1]) as pool:
-        for report in pool.imap(partial(examine, samples=options.samples, sides=sides), names):
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+        work = partial(_examine_apart, samples=options.samples, sides=sides)
+        for report in pool.map(work, names):
             _show(report, options.verbose)
             reports.append(report)
 

@@ -1,7 +1,8 @@
 """Stacks of transforms on one call of an operator, against finite differences.
 
 A stack is spelled outermost first: `r` is `jacrev`, `f` is `jacfwd`, `v` is `vmap`, and `a` is a
-loop of `.backward()` with `create_graph=True`. So `vfr` is `vmap(hessian(...))`.
+loop of `.backward()` with `create_graph=True`. `n` is `no_grad`, under which many backward formulas
+take another route. So `vfr` is `vmap(hessian(...))`.
 """
 
 import itertools
@@ -16,7 +17,7 @@ from functx._core.pytree import flatten, tree_map
 
 STACKS = (
     *("r", "f", "aa", "rr", "rf", "fr", "ff"),
-    *("vr", "vf", "rv", "fv", "vrr", "vrf", "vfr", "vff", "frv"),
+    *("vr", "vf", "rv", "fv", "vrr", "vrf", "vfr", "vff", "frv", "av", "nvr"),
     *("rrr", "rfr", "rff"),
 )
 DOUBLE = torch.float64
@@ -40,8 +41,10 @@ class Curve:
         self.generator = torch.Generator().manual_seed(0)
         self.moving = [x for x in flatten(self.arguments).leaves if _moves(x)]
         self.size = sum(x.numel() for x in self.moving)
-        self.lines = {id(x): (x.detach(), self._directions(x.detach())) for x in self.moving}
-        self.mix = None
+        self.lines = {
+            id(x): (x.detach().contiguous(), self._directions(x.detach())) for x in self.moving
+        }
+        self.mix = self.kept = None
 
     def __call__(self, t):
         y = self.outputs(t)
@@ -51,25 +54,34 @@ class Curve:
         return torch.mv(self.mix, y).exp()
 
     def outputs(self, t):
+        """The results that have a derivative, as one vector."""
+        if self.kept is None:
+            with torch.enable_grad():
+                self.kept = [
+                    y.requires_grad for y in self._results(ORIGIN.clone().requires_grad_())
+                ]
+        results = [y for y, keep in zip(self._results(t), self.kept, strict=True) if keep]
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+    def _results(self, t):
         step = t.expm1()
 
         def moved(x):
             if id(x) not in self.lines:
                 return x.clone() if isinstance(x, Tensor) else x  # The operator may write to it.
             start, directions = self.lines[id(x)]
-            return start + directions @ step.to(start.dtype)
+            return start + (step.to(start.dtype) @ directions).view(start.shape)
 
         args, kwargs = tree_map(moved, self.arguments)
         results = [y for y in flatten(self.op(*args, **kwargs)).leaves if isinstance(y, Tensor)]
         results = [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in results]
-        results = [y.reshape(-1) for y in results if y.dtype == DOUBLE]
-        return results[0] if len(results) == 1 else torch.cat(results)
+        return [y.reshape(-1) for y in results if y.dtype == DOUBLE]
 
     def _directions(self, x):
-        directions = torch.randn(*x.shape, 2, dtype=x.dtype, generator=self.generator) / 4
+        directions = torch.randn(2, *x.shape, dtype=x.dtype, generator=self.generator) / 4
         if x.ndim > 1 and x.shape[-1] == x.shape[-2] and torch.allclose(x, x.mH):
-            return directions + directions.transpose(-2, -3).conj()  # It may have to stay so.
-        return directions
+            directions = directions + directions.mH  # It may have to stay so.
+        return directions.reshape(2, x.numel())
 
 
 def _moves(x):
@@ -102,13 +114,17 @@ def true_derivatives(f):
         return fine if smooth and gap(coarse, fine) < TOLERANCES[order] / 4 else None
 
     def wanted(stack):
-        order = len(stack.replace("v", ""))
+        order = _order(stack)
         if "v" not in stack:
             return derivative(0, order)
         both = [derivative(point, order) for point in range(len(POINTS))]
         return None if any(x is None for x in both) else _mixed(torch.stack(both))
 
     return wanted
+
+
+def _order(stack):
+    return sum(letter in "arf" for letter in stack)
 
 
 def _stencil(order):
@@ -132,6 +148,7 @@ _TRANSFORMS = {
     "r": jacrev,
     "f": partial(jacfwd, randomness="same"),
     "v": _over_points,
+    "n": torch.no_grad(),
     "a": lambda f: partial(torch.autograd.functional.jacobian, f, create_graph=True),
 }
 
@@ -143,4 +160,4 @@ def run(stack, f):
 
 
 def is_right(stack, got, wanted):
-    return gap(got, wanted) < TOLERANCES[len(stack.replace("v", ""))]
+    return gap(got, wanted) < TOLERANCES[_order(stack)]

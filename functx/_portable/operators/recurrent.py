@@ -3,17 +3,22 @@
 Each function takes the arguments of the kernel that it stands for.
 """
 
+import inspect
+import traceback
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, update_wrapper
+from itertools import islice
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import RNNBase
 
+from functx._portable.rules import always, replaces
 from functx._torch.kernels import pack_padded, pad_packed
 from functx._torch.running import outside_transforms
-from functx._torch.wrappers import is_batched, whole_batch
+from functx._torch.wrappers import is_batched, layers, whole_batch
 
 # A step takes the input's and the hidden state's contributions to the gates, and the old state.
 Step = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
@@ -94,16 +99,16 @@ def _stack(
     hx: Tensor | Sequence[Tensor],
     weights: Sequence[Tensor],
     has_biases: bool,
-    layers: int,
+    depth: int,
     dropout: float,
     train: bool,
     bidirectional: bool,
 ) -> tuple[Tensor, ...]:
     first = [hx] if isinstance(hx, Tensor) else hx
     directions = 2 if bidirectional else 1
-    each = len(weights) // (layers * directions)
+    each = len(weights) // (depth * directions)
     last = []
-    for layer in range(layers):
+    for layer in range(depth):
         if layer and dropout and train:
             data = F.dropout(data, dropout)
         outputs = []
@@ -128,6 +133,7 @@ def _network(step: Step, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return output.transpose(0, 1) if batch_first else output, *state
 
 
+@replaces(pack_padded, when=always)
 def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     """Pack the positions, which no transform touches, and fetch the values by them."""
     lengths = _plain(lengths)
@@ -137,6 +143,7 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor
     return x.flatten(0, 1)[positions], sizes
 
 
+@replaces(pad_packed, when=always)
 def _pad(
     data: Tensor, sizes: Tensor, batch_first: bool, value: float, length: int
 ) -> tuple[Tensor, Tensor]:
@@ -157,15 +164,27 @@ def _plain(lengths: Tensor) -> Tensor:
     return whole_batch(lengths)
 
 
-RECURRENT_KERNELS: dict[Any, Callable[..., Any]] = {
-    torch.lstm: partial(_network, _lstm_step),
-    torch.gru: partial(_network, _gru_step),
-    torch.rnn_tanh: partial(_network, _tanh_step),
-    torch.rnn_relu: partial(_network, _relu_step),
-    torch.lstm_cell: partial(_cell, _lstm_step),
-    torch.gru_cell: partial(_cell, _gru_step),
-    torch.rnn_tanh_cell: partial(_cell, _tanh_step),
-    torch.rnn_relu_cell: partial(_cell, _relu_step),
-    pack_padded: _pack,
-    pad_packed: _pad,
-}
+def _asked_by_a_recurrent_module(x: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not any(layers(x)):
+        return False
+    frames = islice(traceback.walk_stack(inspect.currentframe()), 8)
+    return any(frame.f_code is RNNBase.flatten_parameters.__code__ for frame, _ in frames)
+
+
+@replaces(Tensor.data_ptr, when=always, only=_asked_by_a_recurrent_module)
+def _data_ptr(_: Tensor) -> int:
+    """With cuDNN, a module asks where its weights lie, and a transform's tensors lie nowhere.
+
+    Weights that all have one address are taken to overlap, and are left as they are.
+    """
+    return 0
+
+
+for _name, _step in [
+    ("lstm", _lstm_step),
+    ("gru", _gru_step),
+    ("rnn_tanh", _tanh_step),
+    ("rnn_relu", _relu_step),
+]:
+    replaces(_name, when=always)(update_wrapper(partial(_network, _step), _network))
+    replaces(f"{_name}_cell", when=always)(update_wrapper(partial(_cell, _step), _cell))

@@ -1,0 +1,50 @@
+"""The mode that runs each operator by its rule."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from functx._portable.custom_functions import apply_custom_function
+from functx._portable.rules import BODIES, RULES
+from functx._torch.functions import apply_function
+
+# The names that torch's functions give their first argument, and those that it takes from NumPy.
+_FIRST = ("input", "self", "A", "x", "x1", "a", "LU", "query", "weight", "tensors")
+_RENAMED = {"axis": "dim", "keepdims": "keepdim"}
+
+
+class PortableKernels(TorchFunctionMode):
+    """Applies the rules. The Transformer layers leave their fast path whenever any mode is on."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in RULES and kwargs.get("out") is None:  # `out=` has no derivative.
+            rule = RULES[func]
+            tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+            if rule.when(tensors) and all(_is_dense(x) for x in tensors):
+                ordered, named = _in_one_form(args, kwargs)
+                if rule.only is None or rule.only(*ordered, **named):
+                    return rule.run(func, *ordered, **named)
+        if func is apply_function:
+            return apply_custom_function(*args, **kwargs)
+        if func in BODIES:
+            with self:
+                return BODIES[func](*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested
+
+
+def _in_one_form(args: tuple[Any, ...], kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The first argument by position, and the others under ATen's names."""
+    named = {_RENAMED.get(name, name): x for name, x in kwargs.items() if name != "out"}
+    for name in _FIRST:
+        if not args and name in named:
+            args = (named.pop(name),)
+    return args, named

@@ -1,0 +1,35 @@
+"""The rules, a file for each family of operators. Importing one fills the table in `rules.py`."""
+
+from functx._portable.operators import (
+    activations,
+    attention,
+    determinants,
+    distances,
+    eigenvalues,
+    linear,
+    lookups,
+    losses,
+    normalization,
+    norms,
+    recurrent,
+    scans,
+    shapes,
+    solves,
+)
+
+__all__ = [
+    "activations",
+    "attention",
+    "determinants",
+    "distances",
+    "eigenvalues",
+    "linear",
+    "lookups",
+    "losses",
+    "normalization",
+    "norms",
+    "recurrent",
+    "scans",
+    "shapes",
+    "solves",
+]

@@ -1,0 +1,61 @@
+"""Activations and other elementwise operators."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from functx._core.modes import is_autocast
+from functx._portable.rules import (
+    always,
+    differentiated,
+    differentiates,
+    in_forward_mode,
+    looks_inside,
+    replaces,
+)
+
+looks_inside(F.glu, F.hardsigmoid, F.rrelu)
+
+
+@replaces("hardsigmoid", when=differentiated)
+def _hardsigmoid(input: Tensor) -> Tensor:
+    return F.hardtanh(input + 3, 0.0, 6.0) / 6
+
+
+@differentiates("glu", when=in_forward_mode)
+def _glu(_: Tensor, input: Tensor, dim: int = -1) -> Tensor:
+    linear, gate = input.chunk(2, dim)
+    return linear * gate.sigmoid()
+
+
+def _draws_nothing(
+    input: Tensor, lower: float = 0, upper: float = 1, training: bool = False, generator: Any = None
+) -> bool:
+    return not training
+
+
+@replaces("rrelu", when=always, only=_draws_nothing)
+def _rrelu(input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, *_: Any, **__: Any) -> Tensor:
+    return F.leaky_relu(input, (lower + upper) / 2)
+
+
+@differentiates("copysign", when=in_forward_mode)
+def _copysign(value: Tensor, input: Tensor, other: Tensor | float) -> Tensor:
+    return input * (input.detach().sign() * value.sign())
+
+
+@replaces("prelu", when=always)
+def _prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """torch's backward broadcasts wrongly under two `vmap`s, at some shapes without an error."""
+    channels = input.shape[1] if input.ndim > 1 else 1
+    if weight.numel() not in (1, channels):
+        raise ValueError(
+            f"PReLU has {weight.numel()} slopes for {channels} channels; use 1 or {channels}"
+        )
+    if is_autocast(input.device) and input.dtype != torch.float64:
+        input, weight = (x.to(torch.get_autocast_dtype(input.device.type)) for x in (input, weight))
+    slopes = weight.reshape([-1, *[1] * (input.ndim - 2)] if input.ndim else [])
+    positive = input > 0  # The inner `where` keeps an inf out of the slopes' gradient.
+    return torch.where(positive, input, slopes * torch.where(positive, 0, input))

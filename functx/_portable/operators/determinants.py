@@ -1,0 +1,89 @@
+"""Determinants.
+
+torch's forward formulas take the LU factors for constants, and under `vmap` both modes mistake
+their layout. At a singular matrix, the reverse formula for `det` has wrong derivatives of its own.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functx._portable.operators.solves import solve
+from functx._portable.rules import (
+    differentiated,
+    differentiates,
+    in_forward_mode_or_batched,
+)
+from functx._torch.questions import anywhere, can_read_values
+
+_SMALL = 3  # the largest size that is expanded in cofactors
+
+
+def _pivots(A: Tensor) -> Tensor:
+    return torch.linalg.lu_factor_ex(A)[0].diagonal(0, -2, -1)
+
+
+def _log_ratio(pivots: Tensor) -> Tensor:
+    """`log(det(A) / det(A.detach()))`: zero, with the derivatives of the log-determinant."""
+    return (pivots / pivots.detach()).log().sum(-1)
+
+
+@differentiates("slogdet", "linalg_slogdet", "_linalg_slogdet", when=in_forward_mode_or_batched)
+def _slogdet(value: Any, A: Tensor) -> tuple[Tensor | None, Tensor]:
+    change = _log_ratio(_pivots(A))
+    sign = value[0] * (1j * change.imag).exp() if A.is_complex() else None
+    return sign, value[1] + change.real
+
+
+@differentiates("logdet", when=in_forward_mode_or_batched)
+def _logdet(value: Tensor, input: Tensor) -> Tensor:
+    return value + _log_ratio(_pivots(input))
+
+
+@differentiates("det", "linalg_det", when=differentiated)
+def _det(value: Tensor, A: Tensor) -> Tensor:
+    if A.shape[-1] <= _SMALL:
+        return _by_cofactors(A)
+    if can_read_values(A):
+        pivots = _pivots(A)
+        sizes = pivots.detach().abs()
+        if not anywhere(sizes.amin(-1) <= sizes.amax(-1) * torch.finfo(sizes.dtype).eps ** 0.25):
+            return value * _log_ratio(pivots).exp()
+    return _nearly_singular(A)
+
+
+@differentiates("_linalg_det", when=differentiated)
+def _det_with_factors(value: Any, A: Tensor) -> tuple[Tensor]:
+    return (_det(value[0], A),)
+
+
+def _by_cofactors(A: Tensor) -> Tensor:
+    """A polynomial, so that it is as smooth at a singular matrix as at any other."""
+    rows = [row.unbind(-1) for row in A.unbind(-2)]
+    if len(rows) == 1:
+        return rows[0][0]
+    if len(rows) == 2:
+        (a, b), (c, d) = rows
+        return a * d - b * c
+    (a, b, c), (d, e, f), (g, h, i) = rows
+    return a * (e * i - f * h) + b * (f * g - d * i) + c * (d * h - e * g)
+
+
+def _nearly_singular(A: Tensor) -> Tensor:
+    """In the basis of the singular vectors, `det = det(P) det(S - R P⁻¹ Q)` for `[[P, Q], [R, S]]`.
+
+    `S` holds the three smallest singular values, and nothing is divided by those.
+    """
+    log_scale: Tensor | float = 0.0
+    for dim in (-1, -2):  # Singular values are accurate only beside the largest.
+        scale = A.detach().abs().amax(dim, keepdim=True)
+        scale = torch.where(scale > 0, scale, 1)
+        A, log_scale = A / scale, log_scale + scale.log().sum((-2, -1))
+    U, values, Vh = torch.linalg.svd(torch.where(A.isfinite(), A.detach(), 0))
+    k = A.shape[-1] - _SMALL
+    large = values[..., :k].clamp(min=torch.finfo(values.dtype).eps)
+    B = U.mH @ (A - A.detach()) @ Vh.mH + torch.cat([large, values[..., k:]], -1).diag_embed()
+    P, Q, R, S = B[..., :k, :k], B[..., :k, k:], B[..., k:, :k], B[..., k:, k:]
+    size = (log_scale + large.log().sum(-1) + _log_ratio(_pivots(P))).exp()
+    return torch.linalg.det(U @ Vh) * size * _by_cofactors(S - R @ solve(P, Q))

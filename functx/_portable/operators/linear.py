@@ -1,0 +1,54 @@
+"""Layers that are linear in their weight."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from functx._portable.rules import always, beyond_one_reverse_pass, differentiates, replaces
+
+
+@replaces("bilinear", when=always)
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    halfway = F.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    output = (halfway @ input1[..., None]).squeeze(-1)
+    return output if bias is None else output + bias
+
+
+def _for_each(dims: int, sizes: int | Sequence[int]) -> list[int]:
+    sizes = [sizes] if isinstance(sizes, int) else list(sizes)
+    return sizes * (dims // len(sizes))
+
+
+def _pads_output(*args: Any, output_padding: Any = 0, **_: Any) -> bool:
+    return any(_for_each(3, args[5] if len(args) > 5 else output_padding))
+
+
+@differentiates(
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    when=beyond_one_reverse_pass,
+    only=_pads_output,
+)
+def _conv_transpose(
+    _: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    """torch's third derivative refuses `output_padding`, so the full result is cropped."""
+    dims = weight.ndim - 2
+    convolve = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)[dims - 1]
+    full = convolve(input, weight, None, stride, 0, 0, groups, dilation)
+    cuts = list(zip(_for_each(dims, padding), _for_each(dims, output_padding), strict=True))
+    output = F.pad(full, [side for cut, more in cuts[::-1] for side in (0, more)])
+    output = F.pad(output, [-cut for cut, _ in cuts[::-1] for _ in range(2)])
+    return output if bias is None else output + bias.reshape(-1, *[1] * dims)

@@ -1,0 +1,163 @@
+"""What a rule is, when it applies, and the table of all rules.
+
+A rule spells one of torch's operators in others, whose derivatives are right under every stack of
+transforms. It takes the operator's arguments, and comes in two kinds:
+
+- `@replaces`: the rule is run in place of the operator.
+- `@differentiates`: the operator still gives the values, the dtype and the errors. The rule gets
+  those values first, and only its derivatives are used. It runs in at least float32.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from functx._core.checks import accumulation_dtype, is_inexact
+from functx._core.modes import full_precision
+from functx._torch.questions import may_be_differentiated
+from functx._torch.running import in_forward_ad, in_transform
+from functx._torch.spellings import body_of, spellings
+from functx._torch.wrappers import derivatives_of, is_batched
+
+Function: TypeAlias = Callable[..., Any]
+When: TypeAlias = Callable[[Sequence[Tensor]], bool]
+
+_F = TypeVar("_F", bound=Function)
+
+
+def always(_: Sequence[Tensor]) -> bool:
+    """For an operator that `vmap` cannot run, or gets wrong."""
+    return True
+
+
+def differentiated(tensors: Sequence[Tensor]) -> bool:
+    """For a fault of reverse mode: whether a backward pass will be batched or differentiated
+    cannot be seen from the forward pass."""
+    recording = torch.is_grad_enabled()
+    return any((recording and x.requires_grad) or may_be_differentiated(x) for x in tensors)
+
+
+def in_forward_mode(_: Sequence[Tensor]) -> bool:
+    """For a fault that takes a forward pass, which is always running by the time that `f` does."""
+    return in_forward_ad()
+
+
+def in_forward_mode_or_batched(tensors: Sequence[Tensor]) -> bool:
+    """For a fault that takes a forward pass, or a backward pass at a batch of arguments."""
+    if in_forward_ad() or not in_transform():
+        return in_forward_ad()
+    batched = torch.compiler.is_compiling() or any(is_batched(x) for x in tensors)
+    return batched and differentiated(tensors)
+
+
+def beyond_one_reverse_pass(tensors: Sequence[Tensor]) -> bool:
+    """For a fast kernel that raises under forward mode or nested transforms, and is never wrong."""
+    if in_forward_ad() or torch.compiler.is_compiling() or not in_transform():
+        return in_forward_ad()
+    return len(set().union(*(derivatives_of(x).levels for x in tensors))) > 1
+
+
+class Rule(NamedTuple):
+    """How to run one spelling of an operator."""
+
+    name: str
+    run: Function  # takes the spelling, and then its arguments
+    when: When
+    only: Callable[..., bool] | None  # Of the arguments. Other calls are torch's to run or refuse.
+
+
+RULES: dict[Any, Rule] = {}
+BODIES: dict[Any, Function] = {}  # torch's Python functions that call an operator with a rule
+
+
+def replaces(
+    *operators: str | Function, when: When, only: Callable[..., bool] | None = None
+) -> Callable[[_F], _F]:
+    """Run the decorated function in place of `operators`: functions, or the names of ATen's."""
+    return partial(_register, _replaced, operators, when, only)
+
+
+def differentiates(
+    *operators: str | Function, when: When, only: Callable[..., bool] | None = None
+) -> Callable[[_F], _F]:
+    """Give `operators` the derivatives of the decorated function.
+
+    Of several results it may return the first few, with None for any that has no derivative.
+    """
+    return partial(_register, _differentiated, operators, when, only)
+
+
+def looks_inside(*functions: Function) -> None:
+    """Have the rules reach the operators that these Python functions of torch call."""
+    BODIES.update({func: body_of(func) for func in functions})
+
+
+def _register(
+    kind: Function, operators: Sequence[str | Function], when: When, only: Any, function: _F
+) -> _F:
+    name = function.__name__.lstrip("_")
+    rule = Rule(name, partial(kind, function), when, only)
+    for operator in operators:
+        if not isinstance(operator, str):
+            RULES[operator] = rule
+            continue
+        RULES.update(dict.fromkeys(spellings(operator), rule))
+        in_place = rule._replace(run=partial(_in_place, rule.run))
+        RULES.update(dict.fromkeys(spellings(f"{operator}_"), in_place))
+    return function
+
+
+def _replaced(rule: Function, _: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return rule(*args, **kwargs)
+
+
+def _in_place(run: Function, func: Function, input: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    def on_a_copy(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return func(x.clone(), *args, **kwargs)
+
+    return input.copy_(run(on_a_copy, input.clone(), *args, **kwargs))
+
+
+def _differentiated(rule: Function, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if args[0].numel() == 0:
+        return func(*args, **kwargs)
+    value = _on_floats(Tensor.detach, func, args, kwargs)
+    first = value if isinstance(value, Tensor) else value[0]
+    if not is_inexact(first.dtype):
+        return value
+    wide = torch.float64 if first.dtype in (torch.float64, torch.complex128) else torch.float32
+
+    def promoted(x: Tensor) -> Tensor:
+        return x.to(torch.promote_types(x.dtype, wide))
+
+    with full_precision(first.device):
+        named = {name: x for name, x in kwargs.items() if name != "dtype"}
+        spelled = _on_floats(promoted, rule, (value, *args), named)
+    if isinstance(value, Tensor):
+        return with_derivatives(value, spelled)
+    head = [x if y is None else with_derivatives(x, y) for x, y in zip(value, spelled)]  # noqa: B905
+    return type(value)([*head, *value[len(head) :]])
+
+
+def _on_floats(change: Function, func: Function, args: Sequence[Any], kwargs: Any) -> Any:
+    def changed(x: Any) -> Any:
+        return change(x) if isinstance(x, Tensor) and is_inexact(x.dtype) else x
+
+    return func(*[changed(x) for x in args], **{name: changed(x) for name, x in kwargs.items()})
+
+
+def with_derivatives(value: Tensor, spelled: Tensor) -> Tensor:
+    """`value`, with the derivatives of `spelled`. Infinities and NaNs stay where they are."""
+    spelled = spelled.to(value.dtype).reshape(value.shape)
+    fixed = spelled.detach()
+    same_infinity = (fixed == value) & fixed.isinf()
+    moving = torch.where(fixed.isfinite(), value - (fixed - spelled), value)
+    return torch.where(same_infinity | (fixed.isnan() & value.isnan()), spelled, moving)
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in the type in which torch's kernels would compute with it."""
+    return x.to(accumulation_dtype(x.dtype))

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from functx._portable.custom_functions import apply_custom_function
@@ -23,18 +24,25 @@ class PortableKernels(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func in RULES and kwargs.get("out") is None:  # `out=` has no derivative.
-            rule = RULES[func]
-            tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+            rule, tensors = RULES[func], _tensors_in(args, kwargs)
             if rule.when(tensors) and all(_is_dense(x) for x in tensors):
                 ordered, named = _in_one_form(args, kwargs)
                 if rule.only is None or rule.only(*ordered, **named):
                     return rule.run(func, *ordered, **named)
+        if func in BODIES:
+            body, when = BODIES[func]
+            if when(_tensors_in(args, kwargs)):
+                with self:
+                    return body(*args, **kwargs)
         if func is apply_function:
             return apply_custom_function(*args, **kwargs)
-        if func in BODIES:
-            with self:
-                return BODIES[func](*args, **kwargs)
+        if is_dynamo_compiling() and getattr(func, "__name__", None) == "unflatten":
+            return torch.unflatten(*args, **kwargs)  # It cannot trace the method under a mode.
         return func(*args, **kwargs)
+
+
+def _tensors_in(args: tuple[Any, ...], kwargs: Any) -> list[Tensor]:
+    return [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
 
 
 def _is_dense(x: Tensor) -> bool:

@@ -70,7 +70,8 @@ class Rule(NamedTuple):
 
 
 RULES: dict[Any, Rule] = {}
-BODIES: dict[Any, Function] = {}  # torch's Python functions that call an operator with a rule
+# torch's Python functions that call an operator with a rule
+BODIES: dict[Any, tuple[Function, When]] = {}
 
 
 def replaces(
@@ -90,9 +91,9 @@ def differentiates(
     return partial(_register, _differentiated, operators, when, only)
 
 
-def looks_inside(*functions: Function) -> None:
+def looks_inside(*functions: Function, when: When) -> None:
     """Have the rules reach the operators that these Python functions of torch call."""
-    BODIES.update({func: body_of(func) for func in functions})
+    BODIES.update({func: (body_of(func), when) for func in functions})
 
 
 def _register(

@@ -33,7 +33,9 @@ def body_of(func: Any) -> Callable[..., Any]:
     names = {name: value for name, value in func.__globals__.items() if name != "__name__"}
     for suffix in ("", "_unary", "_variadic"):
         names[f"has_torch_function{suffix}"] = _never
-    body = FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
+    # The compiler refuses to trace into most of torch's files, which it knows by their paths.
+    code = func.__code__.replace(co_filename=f"<{func.__module__}>")
+    body = FunctionType(code, names, func.__name__, func.__defaults__, func.__closure__)
     body.__kwdefaults__ = func.__kwdefaults__
     return body
 

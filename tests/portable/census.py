@@ -20,9 +20,17 @@ from typing import NamedTuple
 import torch
 
 from functx import transformable
-from functx._portable import PortableKernels
-from functx._portable.rules import RULES
-from tests.portable.stacks import DOUBLE, ORIGIN, STACKS, Curve, is_right, run, true_derivatives
+from tests.portable.stacks import (
+    DOUBLE,
+    ORIGIN,
+    STACKS,
+    Curve,
+    faults,
+    is_right,
+    rules_met,
+    run,
+    true_derivatives,
+)
 
 MOST_RAISING = 20
 MOST_INPUTS, MOST_OUTPUTS = 600, 4000  # numbers in a small sample
@@ -79,46 +87,18 @@ def _truth(f):
         y = f.outputs(ORIGIN)
         if not (0 < len(y) <= MOST_OUTPUTS and y.isfinite().all() and y.equal(f.outputs(ORIGIN))):
             return None
-        derivatives = true_derivatives(f)
-        wanted = {stack: derivatives(stack) for stack in STACKS}
-        if wanted["r"] is None or not is_right("a", run("a", f), wanted["r"]):
+        wanted = true_derivatives(f)
+        if "r" not in wanted or not is_right("a", run("a", f), wanted["r"]):
             return None
     except (RuntimeError, ValueError, IndexError):  # The curve leaves the operator's domain.
         return None
-    return {stack: result for stack, result in wanted.items() if result is not None}
+    return wanted
 
 
-class _Rules(PortableKernels):
-    def __init__(self):
-        self.met = set()
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func in RULES:
-            self.met.add(RULES[func].name)
-        return super().__torch_function__(func, types, args, kwargs)
-
-
-def rules_met(f):
-    """The names of the rules for the operators that `f` calls, whether or not they apply."""
-    with _Rules() as rules:
-        f(ORIGIN)
-    return rules.met
-
-
-def _faults(f, wanted, stacks):
-    for stack in stacks:
-        if stack in wanted:
-            try:
-                if not is_right(stack, run(stack, f), wanted[stack]):
-                    yield "wrong", stack, ""
-            except Exception as error:
-                yield "raises", stack, f"{type(error).__name__}: {str(error)[:150]}"
-
-
-def examine(name, samples=None, sides=tuple(SIDES), stacks=STACKS):
+def examine(name, samples=None, sides=tuple(SIDES)):
     """The `Report` on up to `samples` samples of an operator, the same ones each time."""
     start, count, mended = time.process_time(), 0, False
-    faults = {side: defaultdict(dict) for side in sides}
+    by_side = {side: defaultdict(dict) for side in sides}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for number, f, wanted in curves(name, samples):
@@ -126,10 +106,10 @@ def examine(name, samples=None, sides=tuple(SIDES), stacks=STACKS):
             mended |= differs
             for side in sides:
                 if found is None or differs:  # With no rule, both sides run the same operators.
-                    found = list(_faults(SIDES[side](f), wanted, stacks))
+                    found = list(faults(SIDES[side](f), wanted))
                 for kind, stack, error in found:
-                    faults[side][kind].setdefault(stack, f"sample {number} {error}")
-    return Report(name, count, mended, faults, time.process_time() - start)
+                    by_side[side][kind].setdefault(stack, f"sample {number} {error}")
+    return Report(name, count, mended, by_side, time.process_time() - start)
 
 
 def _examine_apart(name, samples, sides):

@@ -11,9 +11,12 @@ from functools import cache, partial
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.func import jacfwd, jacrev, vmap
 
 from functx._core.pytree import flatten, tree_map
+from functx._portable import PortableKernels
+from functx._portable.rules import RULES
 
 STACKS = (
     *("r", "f", "aa", "rr", "rf", "fr", "ff"),
@@ -90,7 +93,7 @@ def _moves(x):
 
 
 def true_derivatives(f):
-    """A function from a stack to its right result, or to None where `f` is not smooth enough."""
+    """The right result of each stack for which `f` is smooth enough."""
 
     @cache
     def value(point, h, i, j):
@@ -120,7 +123,7 @@ def true_derivatives(f):
         both = [derivative(point, order) for point in range(len(POINTS))]
         return None if any(x is None for x in both) else _mixed(torch.stack(both))
 
-    return wanted
+    return {stack: result for stack in STACKS if (result := wanted(stack)) is not None}
 
 
 def _order(stack):
@@ -161,3 +164,30 @@ def run(stack, f):
 
 def is_right(stack, got, wanted):
     return gap(got, wanted) < TOLERANCES[_order(stack)]
+
+
+class _Rules(PortableKernels):
+    def __init__(self):
+        self.met = set()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in RULES:
+            self.met.add(RULES[func].name)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def rules_met(f):
+    """The names of the rules for the operators that `f` calls, whether or not they apply."""
+    with forward_ad.dual_level(), _Rules() as rules:
+        f(ORIGIN.clone().requires_grad_())
+    return rules.met
+
+
+def faults(f, wanted):
+    """The kind, the stack and any error, for each stack in `wanted` that is wrong or raises."""
+    for stack in wanted:
+        try:
+            if not is_right(stack, run(stack, f), wanted[stack]):
+                yield "wrong", stack, ""
+        except Exception as error:
+            yield "raises", stack, f"{type(error).__name__}: {str(error)[:150]}"

@@ -16,7 +16,9 @@ from functx._portable.rules import (
     replaces,
 )
 
-looks_inside(F.glu, F.hardsigmoid, F.rrelu)
+looks_inside(F.glu, when=in_forward_mode)
+looks_inside(F.hardsigmoid, when=differentiated)
+looks_inside(F.rrelu, when=always)
 
 
 @replaces("hardsigmoid", when=differentiated)

@@ -10,7 +10,7 @@ from functx._core.modes import full_precision, is_autocast
 from functx._portable.rules import always, in_forward_mode, looks_inside, replaces, widened
 from functx._torch.kernels import is_left_aligned
 
-looks_inside(F.multi_head_attention_forward)
+looks_inside(F.multi_head_attention_forward, when=always)
 
 
 @replaces("scaled_dot_product_attention", when=always)

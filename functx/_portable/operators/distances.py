@@ -14,22 +14,20 @@ from functx._portable.rules import (
     differentiated,
     differentiates,
     in_forward_mode,
-    looks_inside,
     replaces,
     widened,
 )
 
-looks_inside(torch.cdist)
-
 _MOST_ROWS_SUBTRACTED = 25  # Above that, torch too takes Euclidean distances from a product.
 
 
-@differentiates("cdist", "_cdist_forward", when=differentiated)
+@differentiates(torch.cdist, "cdist", "_cdist_forward", when=differentiated)
 def _cdist(
-    value: Tensor, x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | None = None
+    value: Tensor, x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | str | None = None
 ) -> Tensor:
     many = max(x1.shape[-2], x2.shape[-2]) > _MOST_ROWS_SUBTRACTED
-    if p == 2 and (compute_mode == 1 or (many and not compute_mode)):
+    never = compute_mode in (2, "donot_use_mm_for_euclid_dist")
+    if p == 2 and (compute_mode in (1, "use_mm_for_euclid_dist") or (many and not never)):
         return _euclidean_by_product(value, x1, x2)
     return norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 

@@ -18,7 +18,8 @@ from functx._portable.rules import (
     widened,
 )
 
-looks_inside(F.embedding_bag, F.grid_sample, F.max_unpool1d, F.max_unpool2d, F.max_unpool3d)
+looks_inside(F.embedding_bag, F.max_unpool1d, F.max_unpool2d, F.max_unpool3d, when=differentiated)
+looks_inside(F.grid_sample, when=beyond_one_reverse_pass)
 
 _BAG_MODES = ("sum", "mean", "max")
 _BILINEAR, _NEAREST, _BICUBIC = range(3)

@@ -20,12 +20,12 @@ from functx._portable.rules import (
 
 looks_inside(
     F.cosine_embedding_loss,
-    F.multi_margin_loss,
-    F.multilabel_margin_loss,
     F.soft_margin_loss,
     F.triplet_margin_loss,
     F.triplet_margin_with_distance_loss,
+    when=in_forward_mode,
 )
+looks_inside(F.multi_margin_loss, F.multilabel_margin_loss, when=differentiated)
 
 _REDUCTIONS = ("none", "mean", "sum")  # as ATen numbers them
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from functx._core.modes import is_autocast
 from functx._portable.rules import differentiated, differentiates, looks_inside, replaces, widened
 
-looks_inside(F.layer_norm, F.batch_norm, F.instance_norm)
+looks_inside(F.batch_norm, F.instance_norm, when=differentiated)
 
 
 def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:

@@ -13,7 +13,7 @@ from functx._torch.running import in_forward_ad
 
 Dims: TypeAlias = int | Sequence[int] | None
 
-looks_inside(torch.norm, Tensor.norm, F.normalize)
+looks_inside(torch.norm, Tensor.norm, F.normalize, when=in_forward_mode)
 
 
 def norm(x: Tensor, p: float, dim: Dims, keepdim: bool = False) -> Tensor:

@@ -1,0 +1,159 @@
+"""Calls on which torch is wrong or raises under some stack of transforms, a few for each rule."""
+
+import math
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import linalg
+
+aten = torch.ops.aten
+_generator = torch.Generator().manual_seed(0)
+
+
+def fixed(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype, generator=_generator)
+
+
+def free(*shape, dtype=torch.float64):
+    return fixed(*shape, dtype=dtype).requires_grad_()
+
+
+def given(values):
+    return torch.as_tensor(values, dtype=torch.float64).clone().requires_grad_()
+
+
+def of_rank(rank, size):
+    return given(fixed(size, rank) @ fixed(rank, size) / 2)
+
+
+def regular(*shape, dtype=torch.float64):
+    return (fixed(*shape, dtype=dtype) + 3 * torch.eye(shape[-1])).requires_grad_()
+
+
+ids = torch.tensor
+COMPLEX = torch.complex128
+SEES = ids([[True, False, True], [False, False, False]])
+PIVOTS = ids([2, 3, 3], dtype=torch.int32)
+
+
+def _grid_sample(mode, padding, align, dims=2):
+    options = {"mode": mode, "padding_mode": padding, "align_corners": align}
+    image, grid = free(1, 2, *(3, 4, 2)[:dims]), free(1, 3, *[1] * (dims - 1), dims)
+    return partial(F.grid_sample, **options), image, grid
+
+
+def _bags(mode, **options):
+    def call(weight, *scales):
+        named = {"per_sample_weights": scales[0]} if scales else {}
+        bags = (ids([0, 2, 3, 1, 3]), weight, ids([0, 3, 3]))
+        return F.embedding_bag(*bags, mode=mode, **named, **options)
+
+    return call
+
+
+def _recurrent(kernel, *weights):
+    return lambda x, h, *w: kernel(x, h, w, False, 1, 0.0, False, False, False), *weights
+
+
+# Each is a function and its arguments. Those that require gradients are differentiated.
+CASES = {
+    "layer_norm": (F.layer_norm, free(2, 2, 3), (2, 3), free(2, 3), free(2, 3)),
+    "native_layer_norm": (aten.native_layer_norm.default, free(2, 3), [3], free(3), None, 0.1),
+    "batch_norm": (F.batch_norm, free(3, 2, 2), None, None, free(2), free(2), True),
+    "native_batch_norm": (aten.native_batch_norm, free(4, 2), free(2), *[None] * 3, True, 0.1, 0.1),
+    "instance_norm": (F.instance_norm, free(2, 2, 3), None, None, free(2), free(2)),
+    "attention": (F.scaled_dot_product_attention, free(2, 2), free(3, 2), free(3, 2), SEES),
+    "safe_softmax": (lambda x: aten._safe_softmax(x.where(SEES, -math.inf), 1), free(2, 3)),
+    "det": (torch.det, free(2, 3, 3)),
+    "det, singular": (torch.Tensor.det, of_rank(1, 2)),
+    "det, larger": (lambda A: linalg.det(A=A), given(regular(2, 4, 4).detach() / 3)),
+    "det, larger and singular": (aten.linalg_det, of_rank(3, 5)),
+    "det, complex": (lambda A: aten._linalg_det(A / 3)[0], regular(4, 4, dtype=COMPLEX)),
+    "slogdet": (linalg.slogdet, regular(3, 3)),
+    "slogdet, complex": (torch.slogdet, regular(3, 3, dtype=COMPLEX)),
+    "logdet": (torch.logdet, regular(3, 3)),
+    "solve": (linalg.solve, regular(3, 3), free(3)),
+    "solve, broadcast": (linalg.solve, regular(2, 2), free(2, 2, 1)),
+    "solve_ex": (
+        partial(linalg.solve_ex, left=False),
+        regular(3, 3, dtype=COMPLEX),
+        free(2, 3, dtype=COMPLEX),
+    ),
+    "tensorsolve": (lambda A, b: linalg.tensorsolve(A.view(4, 2, 2), b), regular(4, 4), free(4)),
+    "lu_solve": (partial(linalg.lu_solve, adjoint=True), regular(3, 3), PIVOTS, free(3, 2)),
+    "old lu_solve": (torch.lu_solve, free(3, 2), regular(3, 3), PIVOTS),
+    "triangular_solve": (torch.triangular_solve, free(2, 3, 2), regular(3, 3), True, True),
+    "cholesky": (lambda A: torch.cholesky(A @ A.T), regular(3, 3)),
+    "cholesky_inverse": (lambda L: torch.cholesky_inverse(L.tril() / 3), regular(3, 3)),
+    "householder_product": (linalg.householder_product, free(3, 2), free(2)),
+    "orgqr": (torch.orgqr, free(3, 2), free(2)),
+    "ormqr": (torch.ormqr, free(3, 2), free(2), free(2, 3), False),
+    "eigh": (lambda A: linalg.eigh(A + A.T)[1].square(), free(3, 3)),
+    "eigvalsh": (lambda A: linalg.eigvalsh(A + A.mH), free(3, 3, dtype=COMPLEX)),
+    "eig": (lambda A: linalg.eig(A)[1].abs(), given([[1, 2, 0.5], [0.3, -2, 1], [0.2, 1, 4]])),
+    "eigvals": (linalg.eigvals, given([[1, 2, 0.5], [-3, 1, 1], [0.2, 1, 4]])),
+    "prod": (lambda x: x.prod(axis=1), given([[0, 2, 0], [1, 0, 3]])),
+    "cumprod": (lambda x: x.clone().cumprod_(0), given([2, 0, 1.5, 0, 3])),
+    "logaddexp": (torch.logaddexp, given([-800, 1, 0]), given([1, -math.inf, 0])),
+    "logaddexp2": (torch.logaddexp2, given([-2000, 1]), given([1, 0])),
+    "logcumsumexp": (lambda x: x.logcumsumexp(0)[:3], free(5)),
+    "scatter_reduce": (
+        torch.scatter_reduce,
+        free(3),
+        0,
+        ids([2, 0, 2, 2]),
+        given([0, 2, 0, 3]),
+        "prod",
+    ),
+    "index_reduce": (torch.index_reduce, free(3, 2), 0, ids([2, 0, 2]), free(3, 2), "mean"),
+    "norm": (lambda x: x.norm(dim=1) + aten.norm(x, 3) + aten.frobenius_norm(x, [1]), free(2, 3)),
+    "linalg.norm": (lambda x: linalg.norm(x, -1.5, 0) + linalg.matrix_norm(x), free(2, 3)),
+    "normalize": (F.normalize, free(2, 3, dtype=COMPLEX)),
+    "renorm": (torch.renorm, free(3, 2), 2, 0, 1.0),
+    "weight_norm": (torch._weight_norm, free(2, 3), free(2, 1), 0),
+    "std": (lambda x: x.std(False) + torch.std_mean(x, 1, correction=0.5)[0], free(2, 3)),
+    "cdist": (torch.cdist, free(3, 2), free(5, 2)),
+    "cdist, to itself": (lambda x: torch.cdist(x, x, 3), free(3, 2)),
+    "cdist, by a product": (
+        lambda x, y: torch.cdist(x, y) + aten._euclidean_dist(x, y),
+        free(26, 3),
+        given([[4, 0, 0]]),
+    ),
+    "pdist": (F.pdist, free(4, 2)),
+    "dist": (lambda x, y: x.dist(y) + F.pairwise_distance(x, y), free(2, 3), free(3)),
+    "cosine_similarity": (F.cosine_similarity, free(2, 3), free(1, 3)),
+    "grid_sample": _grid_sample("bilinear", "zeros", False),
+    "grid_sample, bicubic": _grid_sample("bicubic", "reflection", True),
+    "grid_sample, volume": _grid_sample("bilinear", "border", False, dims=3),
+    "embedding_bag": (_bags("sum"), free(4, 2), free(5)),
+    "embedding_bag, max": (_bags("max", padding_idx=-1), free(4, 2)),
+    "sparse embedding": (partial(F.embedding, sparse=True), ids([0, 2, 0]), free(3, 2)),
+    "max_unpool": (F.max_unpool2d, free(1, 1, 1, 2), ids([[[[4, 3]]]]), 2),
+    "conv_transpose": (F.conv_transpose1d, free(1, 2, 3), free(2, 1, 2), free(1), 2, 1, 1),
+    "bilinear": (F.bilinear, free(2, 2), free(2, 3), free(2, 2, 3)),
+    "hardsigmoid": (lambda x: F.hardsigmoid(x * 1, inplace=True), given([-4, -1, 2, 5])),
+    "glu": (F.glu, free(2, 4)),
+    "prelu": (F.prelu, free(2, 2, 2), free(2)),
+    "rrelu": (F.rrelu, free(4)),
+    "copysign": (torch.copysign, free(3), free(3)),
+    "gaussian_nll_loss": (F.gaussian_nll_loss, free(2, 3), free(2, 3), given([1, 2]), True),
+    "soft_margin_loss": (F.soft_margin_loss, free(3), fixed(3).sign()),
+    "multi_margin_loss": (F.multi_margin_loss, free(2, 3), ids([2, 0]), 2, 1.0, fixed(3)),
+    "multilabel_margin_loss": (F.multilabel_margin_loss, free(2, 3), ids([[2, -1, 1], [0, 1, -1]])),
+    "cosine_embedding_loss": (F.cosine_embedding_loss, free(2, 3), free(2, 3), ids([1, -1]), -0.9),
+    "triplet_margin_loss": (
+        partial(F.triplet_margin_loss, margin=3.0, swap=True),
+        *[free(2, 3) for _ in range(3)],
+    ),
+    "select_scatter": (torch.select_scatter, free(2, 3), free(2), 1, -1),
+    "roll": (torch.roll, free(), 1),
+    "masked_select": (torch.masked_select, free(3), SEES),
+    "column_stack": (lambda x, y: torch.column_stack([x, y]), free(2), free(2, 2)),
+    "gru": _recurrent(torch.gru, free(2, 1, 2), free(1, 1, 1), free(3, 2), free(3, 1)),
+    "gru_cell": (torch.gru_cell, free(1, 2), free(1, 1), free(3, 2), free(3, 1)),
+}
+
+if hasattr(F, "linear_cross_entropy"):
+    _chunked = partial(F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions())
+    CASES["linear_cross_entropy"] = (_chunked, free(2, 3), free(4, 3), ids([3, 0]))

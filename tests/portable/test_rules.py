@@ -1,0 +1,65 @@
+"""Each rule against finite differences, and against the values of torch's own operator."""
+
+import warnings
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from functx import transformable
+from functx._core.pytree import tree_map
+from functx._portable.rules import RULES
+from tests.portable.cases import CASES
+from tests.portable.stacks import STACKS, Curve, faults, rules_met, true_derivatives
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:torch.(cholesky|lu_solve|triangular_solve) is deprecated"),
+    pytest.mark.filterwarnings("ignore:index_reduce.. is in beta"),
+    pytest.mark.filterwarnings("ignore:There is a performance drop"),
+]
+
+# These need float32, another device or a module to show their faults: see test_transformable.py.
+FOR_LAYERS = {"cell", "data_ptr", "is_left_aligned", "network", "pack", "pad"}
+
+
+def curve(name):
+    op, *args = CASES[name]
+    f = Curve(op, args)
+    return f, true_derivatives(f)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_derivatives_are_true(name):
+    f, wanted = curve(name)
+    assert set(wanted) == set(STACKS), "finite differences do not settle"
+    assert not list(faults(transformable(f), wanted))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("name", CASES)
+def test_values_are_torch_s(name, dtype):
+    def cast(x):
+        is_double = isinstance(x, torch.Tensor) and x.dtype == torch.float64
+        return x.to(dtype) if is_double else x
+
+    op, *args = tree_map(cast, CASES[name])
+    with torch.autograd.forward_ad.dual_level():  # under which every rule applies
+        got = transformable(op)(*args)
+    assert_close(got, op(*args))
+
+
+def test_reports_the_rules_that_torch_no_longer_needs():
+    """Run with `-rs`. A rule can be retired once the oldest supported torch does not need it."""
+    tried, needed = set(), set()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", "There is a performance drop")
+        for name in CASES:
+            f, wanted = curve(name)
+            met = rules_met(f)
+            tried |= met
+            if met - needed and any(faults(f, wanted)):
+                needed |= met
+    assert {rule.name for rule in RULES.values()} - FOR_LAYERS <= tried, "a rule has no case"
+    if spare := sorted(tried - needed - FOR_LAYERS):
+        pytest.skip(f"torch {torch.__version__} is right without the rules {', '.join(spare)}")

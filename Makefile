@@ -2,14 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint docs wheel-check git-check notebooks bench
+.PHONY: demo test quick lint docs wheel-check git-check programs census notebooks bench
 
 demo: $(VENV)/.base
 	@for job in examples/job*.py; do echo "== $$job"; $(BIN)/python $$job || exit 1; done
 
 test: lint docs wheel-check
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -21,6 +22,10 @@ docs: $(VENV)/.dev
 
 wheel-check git-check: %-check: $(VENV)/.dev
 	.ci/installed $(BIN) $*
+
+SEEDS ?= 1000
+programs: $(VENV)/.dev
+	FUNCTX_SEEDS=$(SEEDS) $(BIN)/pytest tests/programs $(PARALLEL)
 
 notebooks: $(VENV)/.dev
 	$(BIN)/python notebooks/refresh.py

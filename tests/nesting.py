@@ -32,7 +32,7 @@ def assert_lawful(f, plain, *args, wrt=None, batched=None, fullgraph=False, fini
     assert_nests(f, plain, *args, wrt=wrt, batched=batched)
     assert_each_argument(f, plain, *args, wrt=wrt, batched=batched)
     assert_autograd(f, plain, *args, wrt=wrt)
-    assert_duals_inside_transforms(f, plain, *args, wrt=wrt)
+    assert_duals_inside_transforms(f, plain, *args, wrt=wrt, batched=batched)
     assert_threads(f, *args, wrt=wrt)
     assert_dtypes(f, plain, *args, wrt=wrt)
     assert_compiles(f, plain, *args, wrt=wrt, batched=batched, fullgraph=fullgraph)
@@ -123,9 +123,9 @@ def assert_autograd(f, plain, *args, wrt=None):
     assert_close(list(args), before, rtol=0, atol=0, equal_nan=True, msg="an input was changed")
 
 
-def assert_duals_inside_transforms(f, plain, *args, wrt=None):
+def assert_duals_inside_transforms(f, plain, *args, wrt=None, batched=None):
     """`forward_ad` used inside `grad` and `jacrev`, and around `grad` and `vmap`."""
-    wrt = _floating(args, wrt)
+    wrt, batched = _floating(args, wrt), _all(args, batched)
     origin = torch.zeros(DIRECTIONS, dtype=torch.float64, device=args[0].device)
 
     def tangent_of(g):
@@ -151,7 +151,7 @@ def assert_duals_inside_transforms(f, plain, *args, wrt=None):
         def run(g, mapper, stack=stack):
             g = _along_directions(g, wrt, summarize=True)
             for step in reversed(stack):
-                g = step(g) if callable(step) else _apply(step, g, mapper, wrt, in_dim=0)
+                g = step(g) if callable(step) else _apply(step, g, mapper, batched, in_dim=0)
             return g(origin, *args)
 
         if wrt:

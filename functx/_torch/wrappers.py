@@ -63,7 +63,7 @@ def derivatives_of(x: Tensor) -> Derivatives:
         if transform.kind == "Grad" and in_forward_ad() and _has_tangent(view, inner_transforms):
             levels.add(0)
     x = torch.func.debug_unwrap(x)
-    if in_forward_ad() and _has_tangent(x, inner_transforms=len(stack)):
+    if in_forward_ad() and not x.is_inference() and _has_tangent(x, inner_transforms=len(stack)):
         levels.add(0)
     return Derivatives(recording and x.requires_grad, levels)
 

@@ -67,3 +67,8 @@ def test_the_examples_and_levels_of_nested_vmaps():
     run(lambda x: answers.append((examples_of(x), batch_levels(x))) or x.sum())
     assert answers == [(15, {1, 2}), (3, {1})]
     assert (examples_of(X), batch_levels(X)) == (1, set())
+
+
+def test_an_inference_tensor_is_not_asked_for_its_tangent():
+    with torch.inference_mode():
+        assert seen(may_be_differentiated, lambda f: torch.func.jacfwd(f)(X + 0))

@@ -6,9 +6,9 @@ large as the parameters; minSR solves one as large as the samples, whose matrix 
 
 import torch
 from torch import nn
-from torch.func import functional_call, grad
+from torch.func import functional_call
 
-from functx import ntk, params_of, per_sample_jacrev, ravel_pytree
+from functx import params_of, per_sample_jacrev, per_sample_linearize, ravel_pytree
 
 SPINS, FIELD, SAMPLES, STEPS, RATE, SHIFT = 8, 1.0, 128, 100, 0.05, 1e-3
 
@@ -30,10 +30,11 @@ def log_psi(params, x):
 
 
 def min_sr_direction(params, x, local_energies):
-    """Jᵀ (J Jᵀ + shift)⁻¹ ε for centred J and ε, with no J."""
-    kernel = centre @ ntk(log_psi)(params, x) @ centre
+    """Jᵀ (J Jᵀ + shift)⁻¹ ε for centred J and ε, from one pass and with no dense J."""
+    _, J = per_sample_linearize(log_psi)(params, x)
+    kernel = centre @ J.gram() @ centre
     solution = torch.linalg.solve(kernel + SHIFT * torch.eye(SAMPLES), centre @ local_energies)
-    return grad(lambda p: log_psi(p, x) @ centre @ solution)(params)
+    return J.vjp(centre @ solution)
 
 
 energies = []

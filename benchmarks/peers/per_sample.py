@@ -1,24 +1,41 @@
-"""Per-sample gradients, norms and kernels, against Opacus, BackPACK and torchjd.
+"""Per-sample gradients, norms, kernels and clipping, against Opacus, BackPACK and torchjd.
 
 Each peer hooks the model that it is given, so each gets a copy.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.bench_per_sample import CNN, MLP, TRANSFORMER, cnn, mlp
+from benchmarks.bench_per_sample import (
+    CNN,
+    GPT2,
+    MINILM,
+    MLP,
+    TRANSFORMER,
+    WIDE,
+    Batch,
+    cnn,
+    distilgpt2,
+    minilm,
+    mlp,
+    wide_mlp,
+)
 from benchmarks.peers.contest import COMPILED, FUNCTX, Entries, Entry, compiled, contest
-from functx import ntk, params_of, per_sample_jacrev, per_sample_norms
+from functx import clipped_grad, ntk, params_of, per_sample_jacrev, per_sample_norms
 
 # Opacus and BackPACK set this off on any model whose input needs no gradient.
 warnings.filterwarnings("ignore", "Full backward hook is firing")
 # BackPACK only warns of a layer that it leaves out.
 warnings.filterwarnings("error", "Extension saving to .* does not have an extension")
+
+GHOST = {"ghost": "ghost clipping"}
+OPACUS_MODES = GHOST | {"hooks": "hooks", "ew": "expanded weights"}
 
 
 class Block(nn.Module):
@@ -124,6 +141,73 @@ def kernel(model: nn.Module, x: Tensor) -> Entries:
     return ours(ntk, model, x, lambda K: K[:, 0, :, 0]) | {"torchjd, autogram": with_torchjd}
 
 
+def clipping(model: nn.Module, batch: Batch, losses: Callable, modes: dict[str, str]) -> Entries:
+    """The sum of the clipped gradients. `losses(model, batch)` gives Opacus each sample's loss."""
+    params, clipped = params_of(model), clipped_grad(model, 1.0)
+
+    def with_opacus(mode: str) -> Entry:
+        from opacus.grad_sample.utils import prepare_module
+        from opacus.optimizers import get_optimizer_class
+        from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
+
+        own = deepcopy(model).train()  # Opacus does nothing in eval mode.
+        for layer in own.modules():
+            if isinstance(layer, nn.Dropout):
+                layer.p = 0.0
+        options = {"max_grad_norm": 1.0} if mode == "ghost" else {}
+        wrapped = prepare_module(own, mode, loss_reduction="sum", **options)
+        trainable = [p for p in own.parameters() if p.requires_grad]
+        optimizer = get_optimizer_class("flat", False, mode)(
+            torch.optim.SGD(trainable),
+            noise_multiplier=0.0,
+            max_grad_norm=1.0,
+            expected_batch_size=None,
+            loss_reduction="sum",
+        )
+
+        def run() -> list[Tensor]:
+            optimizer.zero_grad(set_to_none=True)
+            if mode == "ghost":
+                DPTensorFastGradientClipping(
+                    wrapped, optimizer, losses(wrapped, batch), "sum"
+                ).backward()
+                return [p.grad for p in trainable]
+            losses(wrapped, batch).sum().backward()
+            optimizer.clip_and_accumulate()
+            return [p.summed_grad for p in trainable]
+
+        return Entry(run, flat)
+
+    def flat(grads: Iterable[Tensor]) -> Tensor:  # Some are zero but for rounding.
+        return torch.cat([x.flatten() for x in grads])
+
+    entry = Entry(lambda: clipped(params, **batch), lambda result: flat(result.grads.values()))
+    return {FUNCTX: lambda: entry} | {
+        f"Opacus, {label}": partial(with_opacus, mode) for mode, label in modes.items()
+    }
+
+
+def logits_of(model: nn.Module, batch: Batch) -> Tensor:
+    """Opacus needs the positions to have the batch dim, which a Hugging Face model leaves out."""
+    ids = batch["input_ids"]
+    positions = torch.arange(ids.shape[1]).expand_as(ids)
+    return model(
+        input_ids=ids, attention_mask=batch["attention_mask"], position_ids=positions
+    ).logits
+
+
+def class_losses(model: nn.Module, batch: Batch) -> Tensor:
+    return F.cross_entropy(logits_of(model, batch), batch["labels"], reduction="none")
+
+
+def token_losses(model: nn.Module, batch: Batch) -> Tensor:
+    labels = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+    each = F.cross_entropy(
+        logits_of(model, batch).flatten(0, 1), labels.flatten(), reduction="none"
+    )
+    return each.view_as(labels).sum(1) / (labels >= 0).sum(1)
+
+
 @contest(f"Gradients: {MLP}")
 def gradients_mlp() -> Entries:
     return gradients(*mlp(1))
@@ -162,3 +246,31 @@ def kernel_cnn() -> Entries:
 @contest("Kernel: the Transformer")
 def kernel_transformer() -> Entries:
     return kernel(*transformer())
+
+
+@contest(f"Clipped sum: {WIDE}")
+def clipping_mlp() -> Entries:
+    def losses(model: nn.Module, batch: Batch) -> Tensor:
+        return model(**batch, reduction="none")["loss"]
+
+    return clipping(*wide_mlp(), losses, GHOST)  # The other modes would build 2 GB of gradients.
+
+
+@contest(f"Clipped sum: {MINILM}")
+def clipping_minilm() -> Entries:
+    return clipping(*minilm(), class_losses, OPACUS_MODES)
+
+
+@contest(f"Clipped sum: {GPT2}")
+def clipping_gpt2() -> Entries:
+    return clipping(*distilgpt2(), token_losses, GHOST | {"hooks": "hooks"})
+
+
+@contest("Clipped sum: MiniLM with LoRA")
+def clipping_lora_minilm() -> Entries:
+    return clipping(*minilm(lora=True), class_losses, OPACUS_MODES)
+
+
+@contest("Clipped sum: distilgpt2 with LoRA")
+def clipping_lora_gpt2() -> Entries:
+    return clipping(*distilgpt2(lora=True), token_losses, OPACUS_MODES)

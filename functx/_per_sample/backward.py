@@ -5,7 +5,7 @@ other parameters.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -79,9 +79,9 @@ def backward(
     for at in range(len(params)):
         if at in factored:  # A custom backward pass may send a layer None.
             found = [(use, x) for use in factored[at] if (x := next(gradients)) is not None]
-            blocks.append(join([use for use, _ in found], [x for _, x in found]))
+            blocks.append(join([use for use, _ in found], [x for _, x in found], y.numel()))
         else:
-            blocks.append(as_block(next(gradients)))
+            blocks.append(as_block(next(gradients), y.numel(), params[at].numel()))
     return blocks
 
 
@@ -93,7 +93,10 @@ def as_real(y: Tensor) -> Tensor:
 def rows_of(
     y: Tensor, real: Tensor, pull: Pull, count: int, vectorize: bool
 ) -> Sequence[Tensor | None]:
-    """The gradients of all entries of `y` at `count` targets, each as `[O, ...]`."""
+    """The gradients of all entries of `y` at `count` targets, each with the O entries in front.
+
+    If there is just one, it has no dim.
+    """
     size = real.numel()
     if size == 0 or not real.requires_grad:
         return [None] * count
@@ -105,13 +108,14 @@ def rows_of(
         return [x.to_dense() if x.is_sparse else x for x in gradients if x is not None]
 
     # The cotangents are not batched, so that the samples share what work they can.
-    basis = torch.eye(size, dtype=real.dtype, device=real.device).view(size, *real.shape)
+    like: dict[str, Any] = {"dtype": real.dtype, "device": real.device}
     with full_precision(real.device):
         if size == 1:
-            rows = [x[None] for x in tensors(basis[0])]
+            rows = tensors(torch.ones(real.shape, **like))
         elif vectorize:
-            rows = vmap(tensors)(basis)
+            rows = vmap(tensors)(torch.eye(size, **like).view(size, *real.shape))
         else:
+            basis = torch.eye(size, **like).view(size, *real.shape)
             each = [tensors(basis[at], at == size - 1) for at in range(size)]
             rows = [torch.stack(own) for own in zip(*each, strict=True)]
     if y.is_complex():
@@ -120,8 +124,8 @@ def rows_of(
     return [next(found) if is_reached else None for is_reached in reached]
 
 
-def as_block(rows: Tensor | None) -> list[Tensor]:
+def as_block(rows: Tensor | None, outputs: int, size: int) -> list[Tensor]:
     """The tensors of the block whose entries are `rows`."""
     if rows is None:
         return []
-    return [rows.flatten(1) if rows.ndim > 1 else rows[:, None]]
+    return [rows if rows.shape == (outputs, size) else rows.reshape(outputs, size)]

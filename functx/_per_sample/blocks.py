@@ -156,6 +156,22 @@ def stacked(blocks: Sequence[Block], sizes: Sequence[int]) -> Block:
     return joined[0] if isinstance(first, Tensor) else from_tensors(joined, _size(first))
 
 
+def with_small_ones_joined(blocks: Sequence[Block], others: Sequence[Block]) -> list[Block]:
+    """`blocks`, with fewer of them for a sum over all parameters to go through.
+
+    Where both lists have few entries, the first such block holds them all, and the rest are None.
+    """
+    small = [
+        at
+        for at, (a, b) in enumerate(zip(blocks, others, strict=True))
+        if isinstance(a, Tensor) and isinstance(b, Tensor) and a.numel() + b.numel() <= 2**16
+    ]
+    joined = [None if at in small else block for at, block in enumerate(blocks)]
+    if small:
+        joined[small[0]] = cat([widened(cast(Tensor, blocks[at])) for at in small], 2)
+    return joined
+
+
 def may_work_in_place(blocks: Sequence[Block]) -> bool:
     """Whether nothing batches, differentiates or records what is done with `blocks`."""
     if not is_eager() or in_forward_ad():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from functx._core import pytree
+from functx._core.casting import cast
 from functx._core.memory import on_huge_pages
 from functx._core.pytree import Flat, Tree
 from functx._per_sample.blocks import cat
@@ -53,8 +54,10 @@ class Matrices:
             for matrix, leaf in zip(matrices, self.params.leaves, strict=True):
                 part = matrix if len(outputs.shapes) == 1 else matrix[:, start:stop]
                 part = part.reshape(self.samples, *shape, *leaf.shape)
-                wide = torch.promote_types(leaf.dtype, torch.complex64)
-                leaves.append(part.to(wide) if is_complex else part.real.to(leaf.dtype))
+                if is_complex:
+                    leaves.append(cast(part, torch.promote_types(leaf.dtype, torch.complex64)))
+                else:
+                    leaves.append(cast(part.real if part.is_complex() else part, leaf.dtype))
             trees.append(pytree.unflatten(self.params.skeleton, leaves))
             start = stop
         return pytree.unflatten(outputs.skeleton, trees)

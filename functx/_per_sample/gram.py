@@ -19,6 +19,7 @@ from functx._per_sample.blocks import (
     tile_size,
     tiles,
     widened,
+    with_small_ones_joined,
 )
 
 _PASS = 24  # what a pass over a temporary costs for each entry, in multiply-adds
@@ -29,8 +30,9 @@ def inner_products(
     rows: Sequence[Block], columns: Sequence[Block], trace: bool, dtype: torch.dtype
 ) -> Tensor | None:
     """`J J'ᴴ` of guarded blocks, in at least the precision of `dtype`. None stands for zeros."""
-    total = None
-    for a, b in zip(rows, columns, strict=True):
+    total, joined = None, with_small_ones_joined(rows, columns)
+    columns = joined if columns is rows else with_small_ones_joined(columns, rows)
+    for a, b in zip(joined, columns, strict=True):
         if a is not None and b is not None:
             wide = widened(a, dtype)
             for part in _parts(wide, wide if a is b else widened(b, dtype), trace):

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from functx._core import pytree
+from functx._core.casting import cast
 from functx._core.checks import TensorLike, accumulation_dtype, as_tensor, describe
 from functx._core.memory import check_fits, on_huge_pages
 from functx._core.modes import full_precision
@@ -60,9 +62,9 @@ class SampleJacobian:
         (torch.Size([100, 100]), torch.Size([3, 400]))
     """
 
-    def __init__(self, blocks: list[Block], empty: Tensor, layout: Layout) -> None:
+    def __init__(self, blocks: list[Block], empty: Tensor, layout: Layout, ndim: int) -> None:
         # `empty` is `J[..., :0]`: it has the shape, type and device, and follows a `tree_map`.
-        self._blocks, self._empty, self._layout = blocks, empty, layout
+        self._blocks, self._empty, self._layout, self._ndim = blocks, empty, layout, ndim
 
     @property
     def shape(self) -> torch.Size:
@@ -84,7 +86,7 @@ class SampleJacobian:
     def jvp(self, v: Tree | TensorLike, /) -> Tensor:
         """`J @ v` as `[B, *out]`, for a tree like the parameters or a flat vector."""
         flat = self._as_direction(v)
-        with full_precision(self._empty.device):
+        with self._computing():
             pairs = zip(self._blocks, flat.split(self._layout.sizes), strict=True)
             parts = [None if b is None else products.jvp(b, x) for b, x in pairs]
         return self._per_row(total(parts), self._type_with(flat))
@@ -95,13 +97,13 @@ class SampleJacobian:
         `w` has the shape `[B, *out]`. Nothing is conjugated.
         """
         w = self._as_weights(w)
-        with full_precision(self._empty.device):
+        with self._computing():
             parts = [None if b is None else products.vjp(b, w) for b in self._blocks]
         return self._like_params(parts, self._type_with(w))
 
     def norms(self, per_leaf: bool = False) -> Any:
         """`J.norm(dim=-1)` as `[B, *out]`, or with `per_leaf` a tree of each parameter's."""
-        with full_precision(self._empty.device):
+        with self._computing():
             squares = squared_norms(self._blocks, per_leaf)[0]
         if not per_leaf:
             return self._per_row(_root(total(squares)), self._empty.real.dtype)
@@ -128,13 +130,13 @@ class SampleJacobian:
         shape = (left[0], right[0]) if trace else (*left, *right)
         self._check_fits(shape, "the Gram matrix", "pass trace=True, or fewer samples")
         dtype = torch.promote_types(self._empty.dtype, other._empty.dtype)
-        with full_precision(self._empty.device):
+        with self._computing():
             rows = guarded(self._blocks)
             columns = rows if other is self else guarded(theirs)
             result = inner_products(rows, columns, trace, _real(dtype))
         if result is None:
             return torch.zeros(shape, dtype=dtype, device=self._empty.device)
-        return result.reshape(shape).to(dtype)
+        return cast(result.reshape(shape), dtype)
 
     def square_sum(self, w: TensorLike | None = None, /) -> Tree:
         """`Σ w * |J|²` over the samples and outputs: a Fisher or Gauss-Newton diagonal.
@@ -142,7 +144,7 @@ class SampleJacobian:
         `w` has the shape `[B, *out]`, and is all ones by default. The result is like `vjp`'s.
         """
         w = self._as_weights(self._empty.real.new_ones(self.shape[:-1]) if w is None else w)
-        with full_precision(self._empty.device):
+        with self._computing():
             parts = [
                 None if b is None else products.square_sum(b, w) for b in guarded(self._blocks)
             ]
@@ -154,6 +156,14 @@ class SampleJacobian:
     def _lead(self) -> tuple[int, int]:
         """B and O."""
         return self._empty.shape[0], math.prod(self._empty.shape[1:-1])
+
+    def _computing(self) -> AbstractContextManager[Any]:
+        if self._empty.ndim != self._ndim:
+            raise ValueError(
+                f"this SampleJacobian of shape {tuple(self.shape)} has gained or lost dims, "
+                "as one that vmap returns does; use it under vmap, or index it with tree_map"
+            )
+        return full_precision(self._empty.device)
 
     def _type_with(self, x: Tensor) -> torch.dtype:
         """That of a product with `x`, which has the precision of `J`."""
@@ -216,7 +226,7 @@ class SampleJacobian:
         shape = self._empty.shape[:-1]
         if x is None:
             return torch.zeros(shape, dtype=dtype, device=self._empty.device)
-        return x.reshape(shape).to(dtype)
+        return cast(x.reshape(shape), dtype)
 
     def _like_params(self, parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tree:
         dtypes = [dtype if dtype.is_complex else own for own in self._layout.dtypes]
@@ -232,29 +242,35 @@ class SampleJacobian:
 def like_params(parts: Sequence[Tensor | None], layout: Layout, device: torch.device) -> Tree:
     """The tree of one flat tensor for each parameter, where None stands for zeros."""
     leaves = [
-        torch.zeros(shape, dtype=dtype, device=device) if x is None else x.reshape(shape).to(dtype)
+        torch.zeros(shape, dtype=dtype, device=device)
+        if x is None
+        else cast(x.reshape(shape), dtype)
         for x, shape, dtype in zip(parts, layout.shapes, layout.dtypes, strict=True)
     ]
     return pytree.unflatten(layout.skeleton, leaves)
 
 
 def add_clipped(J: SampleJacobian, max_norm: float, sums: list[Tensor | None]) -> Tensor:
-    """Add each row of `J`, scaled to at most `max_norm`, to `sums`. Returns the rows' norms."""
-    with full_precision(J._empty.device):
+    """Add each row of `J`, scaled to at most `max_norm`, to `sums`, which uses `J` up.
+
+    Returns the norms of the rows.
+    """
+    with J._computing():
         # Where factors cancel, both the norm and the sum come from the same entries.
         squares, blocks = squared_norms(J._blocks)
         norms = J._per_row(_root(total(squares)), accumulation_dtype(J._empty.dtype))
-        finite = norms.isfinite()
+        finite, usable = norms < math.inf, norms
         if not can_read_values(norms) or anywhere(~finite):  # A weight of zero would leave NaN.
 
             def zeroed(x: Tensor) -> Tensor:
                 return torch.where(finite.view(-1, *[1] * (x.ndim - 1)), x, 0)
 
-            blocks = [map_block(zeroed, block) for block in blocks]
-        weights = max_norm / torch.where(finite, norms, 0).clamp(min=max_norm)
-        for at, block in enumerate(blocks):
-            if block is not None:
-                sums[at] = products.vjp(block, weights[:, None], sums[at])
+            blocks, usable = [map_block(zeroed, block) for block in blocks], zeroed(norms)
+        weights = max_norm / usable.clamp(min=max_norm)[:, None]
+        J._blocks.clear()  # so that each sum can take the memory of the factors before it
+        while blocks:
+            if (block := blocks.pop()) is not None:
+                sums[len(blocks)] = products.vjp(block, weights, sums[len(blocks)])
     return norms
 
 
@@ -268,12 +284,12 @@ def concatenated(pieces: Sequence[SampleJacobian], order: Tensor | None) -> Samp
         block = stacked([J._blocks.pop(0) for J in pieces], sizes)
         blocks.append(block if order is None else of_samples(block, order))
     empty = first._empty.new_empty(sum(sizes), *first._empty.shape[1:])
-    return SampleJacobian(blocks, empty, first._layout)
+    return SampleJacobian(blocks, empty, first._layout, first._ndim)
 
 
 def columns_of(J: SampleJacobian) -> list[Tensor]:
     """Each parameter's part of `J`, as `[B, O, P]`, in whatever type it was computed in."""
-    with full_precision(J._empty.device):
+    with J._computing():
         return [
             J._empty.new_zeros(*J._lead, size) if block is None else entries(block)
             for block, size in zip(J._blocks, J._layout.sizes, strict=True)
@@ -282,7 +298,7 @@ def columns_of(J: SampleJacobian) -> list[Tensor]:
 
 def write_columns(J: SampleJacobian, places: Sequence[Tensor]) -> None:
     """Write those parts straight to `places`, if `is_constant`."""
-    with full_precision(J._empty.device):
+    with J._computing():
         for block, place in zip(J._blocks, places, strict=True):
             write_entries(block, place)
 
@@ -312,12 +328,12 @@ def _real(dtype: torch.dtype) -> torch.dtype:
 
 def _flatten(J: SampleJacobian) -> tuple[list[Tensor], Any]:
     forms = [[x.height for x in b] if isinstance(b, list) else b is not None for b in J._blocks]
-    return [J._empty, *[x for b in J._blocks for x in to_tensors(b)]], (J._layout, forms)
+    return [J._empty, *[x for b in J._blocks for x in to_tensors(b)]], (J._layout, J._ndim, forms)
 
 
 def _unflatten(leaves: Any, context: Any) -> SampleJacobian:
     """It does not look at the leaves, which torch may have replaced by anything."""
-    rest, (layout, forms) = list(leaves)[::-1], context
+    rest, (layout, ndim, forms) = list(leaves)[::-1], context
     empty = rest.pop()
     blocks: list[Block] = []
     for form in forms:
@@ -325,7 +341,7 @@ def _unflatten(leaves: Any, context: Any) -> SampleJacobian:
             blocks.append([Factors(rest.pop(), rest.pop(), height) for height in form])
         else:
             blocks.append(rest.pop() if form else None)
-    return SampleJacobian(blocks, empty, layout)
+    return SampleJacobian(blocks, empty, layout, ndim)
 
 
 torch_pytree.register_pytree_node(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from functx._core.pytree import Skeleton, Tree
 from functx._masked import Mask, call_and_choose, check_mask, take
 from functx._per_sample import modules
 from functx._per_sample.inputs import Batch, widest
+from functx._per_sample.watching import Watching, WatchingHooks
 
 _PAIR_COST = 64  # of two tokens, relative to that of one entry of the output
 
@@ -104,14 +104,15 @@ def evaluate(
     params: Tree,
     batch: Batch,
     sample: Sequence[Tensor],
-    mode: AbstractContextManager[Any],
+    mode: Watching | WatchingHooks,
 ) -> tuple[Tensor, list[Tensor], Outputs]:
     """Run `f` in `mode`. Gives the masked outputs in one tensor, and the tensors of aux."""
 
     def run() -> Tree:
         batched = modules.adds_batch_dim(job.f)
-        with mode:  # An in-place first layer writes to the copy.
-            args, named = batch.arguments([(x[None] if batched else x).clone() for x in sample])
+        own = [(x.unsqueeze(0) if batched else x).clone() for x in sample]  # `f` may write to it.
+        args, named = batch.arguments(own)
+        with mode.owning(own):
             if isinstance(job.f, nn.Module):
                 return modules.call_on_sample(job.f, params, args, named, keep)
             return keep(job.f(params, *args, **named))
@@ -128,7 +129,7 @@ def evaluate(
     if callable(mask):
         args, named = batch.arguments(sample)
         mask = mask(*args, **named)
-    chosen, values, aux = call_and_choose(run, mask, job.has_aux)
+    chosen, values, aux = call_and_choose(run, mask, job.has_aux, _selects_entries(mask))
     _check_outputs(job, chosen, values)
     for at, choice in enumerate(chosen.choices):
         # Pruning a head makes a token of each selected entry, and tokens cost their square.
@@ -145,6 +146,13 @@ def evaluate(
     )
     y = values[0] if len(values) == 1 else torch.cat([x.flatten() for x in values])
     return y, [leaf for leaf in leaves if isinstance(leaf, Tensor)], outputs
+
+
+def _selects_entries(mask: Mask) -> bool:
+    """False if `mask` only picks whole outputs, which leaves no head to prune."""
+    if isinstance(mask, Mapping):
+        return any(_selects_entries(own) for own in mask.values())
+    return mask is not None and mask is not ...
 
 
 def _loss_in(output: Any) -> Tensor:

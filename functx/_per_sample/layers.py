@@ -36,8 +36,8 @@ class Use(NamedTuple):
     node: Node
     weight_shape: tuple[int, int, int]  # G, M, N
     tokens: int
-    # From the cotangents of the node's result, [O, ...], to `Factors.left` and `.right` less B.
-    factor: Callable[[Tensor], tuple[Tensor, Tensor]]
+    # From the cotangents of the node's result and their number O, to the factors less B.
+    factor: Callable[[Tensor, int], tuple[Tensor, Tensor]]
     cotangent_is_left: bool
     is_lookup: bool = False
 
@@ -76,14 +76,14 @@ def uses_of(
     return uses if all(use.weight_shape == uses[0].weight_shape for use in uses) else None
 
 
-def join(uses: Sequence[Use], cotangents: Sequence[Tensor]) -> list[Tensor]:
+def join(uses: Sequence[Use], cotangents: Sequence[Tensor], outputs: int) -> list[Tensor]:
     """One sample's factors, as `left` and `right` of each term in turn.
 
     Uses of one kind share a term, with their tokens side by side.
     """
     kinds: dict[tuple[bool, bool], list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for use, x in zip(uses, cotangents, strict=True):
-        kinds[use.is_lookup, use.cotangent_is_left].append(use.factor(x))
+        kinds[use.is_lookup, use.cotangent_is_left].append(use.factor(x, outputs))
     return [cat(sides, 2) for kind in sorted(kinds) for sides in zip(*kinds[kind], strict=True)]
 
 
@@ -139,10 +139,8 @@ def _product(node: Node, position: int, shape: tuple[int, ...], flipped: bool) -
             return y.reshape(count, 1, width, tokens).mT
         return y.reshape(count, 1, tokens, width)
 
-    def factor(cotangents: Tensor) -> tuple[Tensor, Tensor]:
-        backward = by_token(
-            cotangents if scale == 1 else cotangents * scale, len(cotangents), outputs
-        )
+    def factor(cotangents: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        backward = by_token(cotangents if scale == 1 else cotangents * scale, count, outputs)
         forward = by_token(_own(x), 1, inputs)
         return (backward, forward) if comes_first != flipped else (forward, backward)
 
@@ -156,18 +154,18 @@ def _convolution(node: Node, position: int, shape: tuple[int, ...], flipped: boo
         return None
     x, groups, transposed = (saved(node, name) for name in ("input", "groups", "transposed"))
     geometry = [saved(node, name) for name in ("stride", "padding", "dilation")]
-    count, _, *grid = x.shape if transposed else result_shape(node)
-    tokens, height, width = count * math.prod(grid), shape[0] // groups, math.prod(shape[1:])
+    images, _, *grid = x.shape if transposed else result_shape(node)
+    tokens, height, width = images * math.prod(grid), shape[0] // groups, math.prod(shape[1:])
 
-    dims = tuple(range(3, 3 + len(grid)))  # of [O, count, channels, *image]
+    dims = tuple(range(3, 3 + len(grid)))  # of [O, images, channels, *image]
     step, padding, dilation = (tuple(values) * (len(grid) // len(values)) for values in geometry)
 
-    def by_token(y: Tensor, size: int) -> Tensor:  # from [O, count, channels, *grid, ...]
+    def by_token(y: Tensor, size: int) -> Tensor:  # from [O, images, channels, *grid, ...]
         y = y.unflatten(2, (groups, -1)).movedim(3, 3 + len(grid)).transpose(1, 2)
         return y.reshape(len(y), groups, tokens, size)
 
-    def factor(cotangents: Tensor) -> tuple[Tensor, Tensor]:
-        own = _own(x)[None]
+    def factor(cotangents: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        own, cotangents = _own(x)[None], cotangents.reshape(count, *result_shape(node))
         pixels, image = (own, cotangents) if transposed else (cotangents, own)
         patches = unfold(image, dims, shape[2:], step, dilation=dilation, padding=padding)
         patches = patches[:, :, :, *map(slice, grid)]  # `output_padding` can make room for more
@@ -194,9 +192,9 @@ def _lookup(node: Node, position: int, shape: tuple[int, ...], flipped: bool) ->
         return None
     tokens = ids.numel()
 
-    def factor(cotangents: Tensor) -> tuple[Tensor, Tensor]:
+    def factor(cotangents: Tensor, count: int) -> tuple[Tensor, Tensor]:
         rows = ids.long().reshape(1, 1, tokens, 1) % shape[0]
-        backward = cotangents.reshape(len(cotangents), 1, tokens, shape[1])
+        backward = cotangents.reshape(count, 1, tokens, shape[1])
         if 0 <= padding < shape[0]:
             backward = torch.where(rows == padding, 0, backward)
         return rows, backward

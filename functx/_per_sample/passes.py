@@ -1,7 +1,7 @@
 """One forward and one backward pass: over several samples under `vmap`, or over one without it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +15,10 @@ from functx._per_sample.backward import Plan, as_block, as_real, backward, make_
 from functx._per_sample.inputs import Batch
 from functx._per_sample.job import Job, Outputs, evaluate
 from functx._per_sample.layers import Consumers, consumers_in
-from functx._per_sample.watching import Interruption, Watching, WatchingHooks, WatchingOne
+from functx._per_sample.watching import NeedsPortableKernels, Watching, WatchingHooks, WatchingOne
 from functx._torch.graph import leaf_of
 from functx._torch.state import storage_id
+from functx._torch.wrappers import is_recorded
 
 NEVER = 2**62  # as the size from which to factor
 
@@ -47,14 +48,10 @@ class Task(NamedTuple):
     approve: Callable[[Outputs, Plan, Callable[[], Plan]], None]
 
     def evaluate(
-        self, tracked: Sequence[Tensor], sample: Sequence[Tensor], mode: AbstractContextManager[Any]
+        self, tracked: Sequence[Tensor], sample: Sequence[Tensor], mode: Watching | WatchingHooks
     ) -> tuple[Tensor, list[Tensor], Outputs]:
         params = pytree.unflatten(self.params.skeleton, tracked)
         return evaluate(self.job, params, self.batch, sample, mode)
-
-
-class NeedsPortableKernels(Interruption):
-    """The graph will be differentiated more than once, which torch's own kernels may get wrong."""
 
 
 def together(task: Task, mode: Watching | None) -> Pass:
@@ -88,10 +85,12 @@ def _under_vjp(task: Task, sample: Sequence[Tensor], mode: Watching, vectorize: 
     def forward(*tracked: Tensor) -> tuple[Tensor, list[Tensor]]:
         y, aux, outputs = task.evaluate(tracked, sample, mode)
         seen.append((y, as_real(y), tracked, outputs))  # As they are here, they hold the graph.
-        return y.real, [y, *aux]
+        return y, aux
 
-    values, *aux = vjp(forward, *task.params.leaves, has_aux=True)[-1]  # type: ignore[misc]
+    values, _, aux = vjp(forward, *task.params.leaves, has_aux=True)  # type: ignore[misc]
     y, real, tracked, outputs = seen.pop()
+    if mode.presumed and (mode.differentiates or is_recorded(values)):
+        raise NeedsPortableKernels(mode)
     plan = _approved_plan(task, y, tracked, outputs, may_factor=not mode.saw_hook)
     # Only outer transforms still record.
     blocks = backward(y, real, tracked, plan.factored, torch.is_grad_enabled(), False, vectorize)
@@ -107,9 +106,9 @@ def _compiled(task: Task, sample: Sequence[Tensor]) -> Pass:
         y, aux, outputs = task.evaluate(tracked, sample, mode)
         seen.append(outputs)
         blocks = factors_or_entries(y, list(tracked), NEVER if mode.saw_hook else task.smallest)
-        return y.real, (blocks, y, aux)
+        return y, (blocks, aux)
 
-    blocks, values, aux = vjp(forward, *task.params.leaves, has_aux=True)[-1]  # type: ignore[misc]
+    values, _, (blocks, aux) = vjp(forward, *task.params.leaves, has_aux=True)  # type: ignore[misc]
     return Pass(blocks, values, aux, seen[0])
 
 
@@ -128,7 +127,7 @@ def _under_autograd(task: Task, sample: Sequence[Tensor], mode: WatchingOne) -> 
     leaves += [x for x in mode.unrecorded.values() if x.is_leaf] if reentrant else []
     others = [x for x in leaves if id(x) not in own and mode.state.is_outside(x)]
     differentiable = recording and bool(others or not all(x.is_leaf for x in tracked))
-    if (differentiable or mode.differentiates) and not mode.portable:
+    if mode.presumed and (differentiable or mode.differentiates):
         raise NeedsPortableKernels(mode)
 
     may_factor = not (mode.saw_hook or mode.checkpoints or reentrant)
@@ -202,7 +201,8 @@ def _accumulated(
 
     before = [x.grad for x in others]
     try:
-        return [as_block(x) for x in rows_of(y, real, pull, len(tracked), vectorize=False)]
+        rows = rows_of(y, real, pull, len(tracked), vectorize=False)
+        return [as_block(own, y.numel(), x.numel()) for own, x in zip(rows, tracked, strict=True)]
     finally:
         for x, gradient in zip(others, before, strict=True):
             x.grad = gradient

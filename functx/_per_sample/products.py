@@ -7,6 +7,7 @@ With `J = Σ_t l_t ⊗ r_t`, `J v = Σ_t l_tᵀ V r_t`, and `Σ_b w_b J_b` is th
 import torch
 from torch import Tensor
 
+from functx._core.casting import cast
 from functx._per_sample.blocks import (
     Factors,
     entries,
@@ -48,12 +49,14 @@ def vjp(block: list[Factors] | Tensor, w: Tensor, into: Tensor | None = None) ->
         assert into is not None
         return into
     block = widened(block, w.dtype)
-    in_place = may_work_in_place([block, w, into])
     if isinstance(block, Tensor):
-        rows, weights = block.flatten(0, 1), w.flatten().to(block.dtype)
-        if into is not None and in_place and into.dtype == rows.dtype:
+        rows, weights = block.flatten(0, 1), cast(w.flatten(), block.dtype)
+        if into is None:
+            return weights @ rows
+        if into.dtype == rows.dtype and may_work_in_place([block, w, into]):
             return into.addmv_(rows.T, weights)
-        return weights @ rows if into is None else into + weights @ rows
+        return into + weights @ rows
+    in_place = may_work_in_place([block, w, into])
     for term in sorted(block, key=lambda term: term.is_lookup):  # A lookup needs a sum to add to.
         into = _add_term(into, _weighed(term, w), in_place)
     assert into is not None

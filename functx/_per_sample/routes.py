@@ -25,15 +25,17 @@ from functx._core.pytree import Tree
 from functx._per_sample import modules, passes
 from functx._per_sample.backward import Plan
 from functx._per_sample.blocks import cat, from_tensors
+from functx._per_sample.fused import FALLBACK_WARNING
 from functx._per_sample.inputs import Batch, as_params
 from functx._per_sample.jacobian import Layout, SampleJacobian
 from functx._per_sample.job import Job, Outputs
-from functx._per_sample.passes import NeedsPortableKernels, Pass, Task
+from functx._per_sample.passes import Pass, Task
 from functx._per_sample.state import Generators, State
 from functx._per_sample.watching import (
     Diverged,
     Interruption,
     LoopIsCheaper,
+    NeedsPortableKernels,
     Redrawn,
     Refused,
     Watching,
@@ -42,8 +44,8 @@ from functx._per_sample.watching import (
 )
 from functx._torch.modules import before_each_module
 from functx._torch.questions import can_read_graph, can_read_values, examples_of, is_eager
-from functx._torch.running import in_forward_ad
-from functx._torch.settings import eager_stance
+from functx._torch.running import in_forward_ad, in_transform
+from functx._torch.settings import eager_stance, ignoring_warning
 
 SMALL = 2**16  # entries of a block that take less time to build than to factor
 _LARGE = 2**21  # entries of one sample's blocks that leave `vmap` nothing to gain
@@ -84,7 +86,8 @@ def per_sample(job: Job, body: Callable[..., Any]) -> Callable[..., Any]:
             # After a graph break inside a loop the compiler leaves this whole frame, which then
             # runs as below.
             for call in [Call(job, params)]:
-                return body(call, batch, named)
+                result = body(call, batch, named)
+            return result
         result, notes = eagerly(job, params, body, batch, named)
         for note in notes:
             warnings.warn(note, stacklevel=2)
@@ -174,11 +177,8 @@ class Call:
     ) -> None:
         """Refuse a tensor of the Jacobian's type that the machine could never hold."""
         if can_read_graph():
-            if (
-                can_read_values()
-                and (examples := examples_of(*self.params.leaves, *batch.tensors)) > 1
-            ):
-                shape = [examples, *shape]
+            if in_transform() and can_read_values():  # There is one for each example of a `vmap`.
+                shape = [examples_of(*self.params.leaves, *batch.tensors), *shape]
             needed = math.prod(shape) * outputs.dtype(self.params.leaves).itemsize
             check_fits(needed, self.device, f"{what} of shape {shape}", fix)
 
@@ -189,9 +189,12 @@ class Call:
     def _piece(self, rows: slice | list[int], done: Pass) -> Piece:
         leaves, outputs = self.params.leaves, done.outputs
         blocks = [from_tensors(own, x.numel()) for own, x in zip(done.blocks, leaves, strict=True)]
+        done.blocks.clear()  # The Jacobian alone holds them, and may free them as it is used.
         shape = done.values.shape[0], *outputs.shape, 0
         empty = torch.empty(shape, dtype=outputs.dtype(leaves), device=self.device)
-        return Piece(rows, SampleJacobian(blocks, empty, self.layout), done.values, outputs)
+        return Piece(
+            rows, SampleJacobian(blocks, empty, self.layout, len(shape)), done.values, outputs
+        )
 
 
 class _Group(NamedTuple):
@@ -213,7 +216,9 @@ class EagerCall(Call):
         self.same = (
             Generators(self.device) if job.randomness == "same" and self.has_values else None
         )
-        self.looping = self.portable = self.has_watched = self.depends = False
+        self.looping = self.has_watched = self.depends = False
+        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in self.params.leaves)
+        self.portable = tracked or not self.is_plain
         self.failure: str | None = None
         self.logged: set[int] = set()
 
@@ -249,15 +254,16 @@ class EagerCall(Call):
                 and self.job.randomness != "different"
             ):
                 self._loop_because("they take many different branches")
+        is_whole = [group.rows for group in pending] == [chunk]
         for row in sorted(row for group in pending for row in _listed(group.rows)):
             rows = slice(row, row + 1)
-            deliver([row] if restarts > 1 else rows, self._alone(batch.part(rows), check))
+            deliver(rows if is_whole else [row], self._alone(batch.part(rows), check))
 
     def _together(self, batch: Batch, group: _Group, check: Any) -> Pass | list[_Group]:
         """The pass over `group`, or else the groups to run in its place."""
         draws = self.job.randomness == "different"
         generators = Generators(self.device) if draws and self.has_values else None
-        mode = WatchingAll(self.state, group.taken if draws else ())
+        mode = WatchingAll(self.state, self.portable, group.taken if draws else ())
         part = batch if group.rows == slice(0, batch.size) else batch.part(group.rows)
         try:
             with self._running():
@@ -271,8 +277,10 @@ class EagerCall(Call):
                 return _sides(group, interruption.flags, tuple(mode.taken))
             if isinstance(interruption, Redrawn):
                 return _redrawn(group)
-            assert isinstance(interruption, LoopIsCheaper)
-            self._loop_because(interruption.reason)
+            if isinstance(interruption, LoopIsCheaper):
+                self._loop_because(interruption.reason)
+            else:
+                self.portable = True
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:  # Whatever it is, the loop either works or raises its own.
@@ -331,7 +339,7 @@ class EagerCall(Call):
         caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # It would keep every run's casts of the weights.
         try:
-            with before_each_module(self.state.note_module):
+            with before_each_module(self.state.note_module), ignoring_warning(FALLBACK_WARNING):
                 yield
         finally:
             torch.set_autocast_cache_enabled(caching)
@@ -390,11 +398,10 @@ def _listed(rows: slice | list[int]) -> list[int]:
 
 
 def _sides(group: _Group, flags: list[bool], taken: tuple[bool, ...]) -> list[_Group]:
+    """The larger comes last, and so runs first, while the results of the other take no memory."""
     pairs = list(zip(_listed(group.rows), flags, strict=True))
-    return [
-        _Group([row for row, flag in pairs if flag == side], (*taken, side))
-        for side in (False, True)
-    ]
+    rows = {side: [row for row, flag in pairs if flag == side] for side in (False, True)}
+    return sorted([_Group(rows[side], (*taken, side)) for side in rows], key=lambda x: len(x.rows))
 
 
 def _redrawn(group: _Group) -> list[_Group]:

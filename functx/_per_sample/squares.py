@@ -21,6 +21,7 @@ from functx._per_sample.blocks import (
     of_samples,
     tiles_of_samples,
     widened,
+    with_small_ones_joined,
 )
 from functx._torch.questions import can_read_values
 from functx._torch.running import outside_transforms
@@ -43,7 +44,7 @@ def squared_norms(
 ) -> tuple[list[Tensor | None], list[Block]]:
     """`|J|²` of each block as `[B, O]`, and the blocks as `guarded` returns them.
 
-    Each is accurate relative to their total, or with `per_block` relative to itself.
+    Unless `per_block`, only their total has a meaning, and each is accurate relative to that.
     """
     squares, blocks = _expanded_and_guarded(blocks, per_block)
     for at, block in enumerate(blocks):
@@ -93,7 +94,7 @@ def _expanded_and_guarded(
     blocks = list(blocks) if can_check else [_guarded_blindly(block) for block in blocks]
     squares: list[Tensor | None] = []
     expansions = {}
-    for at, block in enumerate(blocks):
+    for at, block in enumerate(blocks if per_block else with_small_ones_joined(blocks, blocks)):
         if isinstance(block, list):
             expansions[at] = _expand(widened(block))
             squares.append(expansions[at].square)

@@ -3,15 +3,18 @@
 import re
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from functx._core.modes import is_autocast
+from functx._per_sample.fused import KEEPS_KERNEL
 from functx._per_sample.state import UPDATES_STATISTICS, WRITES_A_SAMPLE, State
 from functx._portable import PortableKernels
 from functx._torch.questions import can_read_values
 from functx._torch.running import in_transform, outside_transforms, running_transforms
+from functx._torch.settings import ignoring_warning
 from functx._torch.state import is_packing, written_positions
 from functx._torch.wrappers import batch_levels, whole_batch
 
@@ -50,6 +53,10 @@ class LoopIsCheaper(Interruption):
         self.reason = reason
 
 
+class NeedsPortableKernels(Interruption):
+    """The graph will be differentiated more than once, which torch's own kernels may get wrong."""
+
+
 class Refused(Interruption):
     """`error` is the outcome on any route."""
 
@@ -59,11 +66,18 @@ class Refused(Interruption):
 
 
 class Watching(PortableKernels):
-    """Notes what one run of `f` writes, and whether it hooks a gradient."""
+    """Notes what one run of `f` writes, and whether it hooks a gradient.
 
-    def __init__(self, state: State) -> None:
+    Attributes:
+        portable: Whether to use only kernels that are right under every transform.
+        presumed: Whether it has used another, which presumes that there is one backward pass.
+        differentiates: Whether `f` has taken a gradient of its own with plain autograd.
+    """
+
+    def __init__(self, state: State, portable: bool = True) -> None:
         super().__init__()
-        self.state = state
+        self.state, self.portable = state, portable
+        self.presumed = self.differentiates = False
         self.saw_hook = (
             False  # A hook can change a gradient between a layer's result and its weight.
         )
@@ -82,6 +96,12 @@ class Watching(PortableKernels):
         if isinstance(result, Tensor) and result.is_leaf:
             self.state.note_made(result, args[0] if args else None)
         return result
+
+    def owning(self, sample: list[Tensor]) -> Self:
+        """This mode, which takes the tensors of `sample` to be made by `f`."""
+        for x in sample:
+            self.state.note_made(x, None)
+        return self
 
     def run(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call `func`, or what stands in for it."""
@@ -113,10 +133,19 @@ class WatchingAll(Watching):
         taken: How those of this run have come out.
     """
 
-    def __init__(self, state: State, expected: tuple[bool, ...]) -> None:
-        super().__init__(state)
+    def __init__(self, state: State, portable: bool, expected: tuple[bool, ...]) -> None:
+        super().__init__(state, portable)
         self.expected, self.taken = expected, list[bool]()
         self.level = len(running_transforms()) + 1
+
+    def run(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in KEEPS_KERNEL and not self.portable and KEEPS_KERNEL[func](*args, **kwargs):
+            x = args[0] if args else next(iter(kwargs.values()))
+            in_own_transform = len(running_transforms()) > self.level + 1
+            if not (in_own_transform or is_autocast(x.device)):
+                self.presumed = True
+                return func(*args, **kwargs)
+        return super().run(func, types, args, kwargs)
 
     def decide(self, condition: Tensor) -> bool | None:
         levels = batch_levels(condition)
@@ -154,14 +183,12 @@ class WatchingOne(Watching):
     Attributes:
         unrecorded: The leaves that were read without a graph, as reentrant checkpointing does.
         checkpoints: Whether any tensor that the backward pass needs is to be computed again.
-        differentiates: Whether `f` has taken a gradient of its own.
     """
 
     def __init__(self, state: State, portable: bool) -> None:
-        super().__init__(state)
-        self.portable = portable
+        super().__init__(state, portable)
         self.unrecorded: dict[int, Tensor] = {}
-        self.checkpoints = self.differentiates = False
+        self.checkpoints, self.presumed = False, not portable
 
     def run(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():
@@ -169,8 +196,6 @@ class WatchingOne(Watching):
             self.unrecorded |= {id(x): x for x in tensors if x.requires_grad}
         elif is_packing():  # The second run will be outside this mode, and must save the same.
             self.checkpoints = True
-        elif func is torch.autograd.grad:
-            self.differentiates = True
         elif self.portable or in_transform():
             return super().run(func, types, args, kwargs)
         return func(*args, **kwargs)
@@ -182,6 +207,9 @@ class WatchingHooks(PortableKernels):
     def __init__(self) -> None:
         super().__init__()
         self.saw_hook = False
+
+    def owning(self, sample: list[Tensor]) -> Self:
+        return self
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -200,12 +228,16 @@ def _rule_for(func: Any) -> _Rule | None:
     name = getattr(func, "__name__", "").split(".")[0]
     if func in _WAYS_TO_HOOK:
         return lambda mode, *_: setattr(mode, "saw_hook", True)
+    if func is torch.autograd.grad:
+        return lambda mode, *_: setattr(mode, "differentiates", True)
     if func is Tensor.__bool__:
         return lambda mode, args, _: mode.decide(args[0])
     if func == Tensor.data.__set__:  # type: ignore[attr-defined]
         return _before_new_data
     if "grouped_mm" in name:
         return lambda mode, *_: mode.before_experts()
+    if name == "histc":
+        return partial(_quietly, func)
     if name in ("batch_norm", "instance_norm", "native_batch_norm"):
         return partial(_refuse_statistics, func is getattr(torch, name))
     if name in ("embedding", "embedding_bag"):
@@ -226,8 +258,16 @@ def _before_write(
 
 
 def _before_new_data(mode: Watching, args: tuple[Any, ...], _: Any) -> None:
-    if not in_transform() and mode.state.is_outside(args[0]):  # A transform refuses it.
+    if in_transform():  # torch lets it corrupt a tensor that no transform wraps.
+        raise RuntimeError("f assigns to a tensor's .data, which no transform supports")
+    if mode.state.is_outside(args[0]):
         mode.state.note_new_data(args[0])
+
+
+def _quietly(func: Any, _: Watching, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A mixture of experts counts its tokens just before it sends the samples to the loop."""
+    with ignoring_warning("There is a performance drop"):
+        return func(*args, **kwargs)
 
 
 def _before_renorm(mode: Watching, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

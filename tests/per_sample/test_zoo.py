@@ -18,6 +18,8 @@ from tests.per_sample.zoo import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:no output of f depends on params")
+# A custom backward pass and `padding_idx` do not give the derivatives of the values.
+NOT_OF_THE_VALUES = "custom_backward", "lookups", "transposed_lookup", "tied_transformer"
 
 
 def same(got, wanted):
@@ -91,8 +93,7 @@ def test_derivatives_match_finite_differences_of_a_loop(animal, as_if_large, req
 
     transforms = per_sample_jacrev(f, flat=True), per_sample_norms(f), ntk(f)
     got = derivatives(summaries(*[g(restore(flat + t * direction), *batch) for g in transforms]))
-    if request.node.callspec.id in ("custom_backward", "lookups", "transposed_lookup"):
-        # A custom backward pass and `padding_idx` do not give the derivatives of the values.
+    if request.node.callspec.id in NOT_OF_THE_VALUES:
         same(got, derivatives(plain(t, create_graph=True)))
     else:
         assert_close(got, (plain(1e-7) - plain(-1e-7)) / 2e-7, rtol=1e-5, atol=1e-5)

@@ -144,6 +144,24 @@ def test_a_module_with_a_solver_that_calls_backward(system):
     assert model.layer.weight.grad is None
 
 
+def test_a_residual_that_torch_func_differentiates_wrongly():
+    centres = torch.linspace(-1, 1, 10).double().view(5, 2).sin()
+
+    def distances(x, a):
+        return torch.cdist(x.view(3, 1).expand(3, 2), centres).sum(1) / 20 + x - a
+
+    def solver(x, a):
+        for _ in range(60):
+            x = x - distances(x, a)
+        return x
+
+    def plain(a):
+        return solver(X0, a)
+
+    got = jacrev(custom_root(distances, solver), 1)(X0, A)
+    assert_close(got, torch.autograd.functional.jacobian(plain, A))
+
+
 def test_a_backward_pass_takes_one_solve_and_the_check_another():
     for atol, count in ((1e-3, 2), (float("inf"), 1)):
         solves = []

@@ -205,7 +205,7 @@ def written_where_positive(x):
     [
         (lambda x: x[x > 0].square().sum(), "aten::index "),
         (written_where_positive, "aten::index "),
-        (lambda x: x.masked_select(x > 0).sum(), "aten::masked_select"),
+        (lambda x: x.masked_select(x > 0).sum(), "selects by the input's values"),
         (lambda x: x[(x > 0).nonzero()].sum(), "aten::nonzero"),
         (lambda x: x[x.argmax()], "aten::argmax"),
         (lambda x: x[x.argmax(0, keepdim=True)], "aten::argmax"),

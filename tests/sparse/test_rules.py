@@ -283,6 +283,11 @@ pytestmark = [
 ]
 
 
+def skip_without_second_derivative(name):
+    if name.startswith("grid_sample") and torch.__version__ < "2.13":
+        pytest.skip("plain autograd, by which a Hessian is detected, has none in this torch")
+
+
 def assert_tight(shape, f, at=torch.zeros):
     found = jacobian_sparsity(f)(at(shape, dtype=torch.float64))
     assert_close(found.to_dense(), ever_nonzero(dense_jacobian, f, shape, found.to_dense()))
@@ -316,6 +321,7 @@ def test_jacobian_is_tight(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_hessian_is_tight(name):
+    skip_without_second_derivative(name)
     assert_hessian_holds(*CASES[name], tight=name not in BRANCHING)
 
 

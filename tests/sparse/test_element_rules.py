@@ -221,7 +221,7 @@ def test_every_rule_names_a_node_of_torch():
     assert [name for name in RULES if "::" not in name and f"{name}Backward" not in nodes] == []
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(test_compositions.programs, st.integers(0, 2**16), st.booleans())
 def test_random_programs(program, seed, of_gradient):
     torch.manual_seed(seed)

@@ -20,7 +20,8 @@ from functx import (
     transformable,
 )
 from functx._torch.wrappers import is_batched, whole_batch
-from tests.sparse.oracles import dense_hessian, point
+from tests.paths import slow_paths
+from tests.sparse.oracles import dense_hessian, dense_jacobian, point
 
 EYE = torch.eye(6, dtype=torch.bool)
 TRANSFORMS = [jacobian_sparsity, hessian_sparsity, sparse_jacobian, sparse_hessian]
@@ -203,11 +204,12 @@ def test_columns_give_way_where_backward_is_not_differentiable(decorate):
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_columns_give_way_where_torch_has_no_second_derivative():
     def f(x):
-        return torch.nn.functional.hardsigmoid(fit(x)) + torch.cdist(x[:, None], x[:1, None])[:, 0]
+        return torch.segment_reduce(fit(x), "sum", lengths=torch.ones(6).long())
 
     x = point(6)
-    wanted = jacrev(f)(x)
-    assert_close(sparse_jacobian(f, wanted != 0)(x).to_dense(), wanted)
+    with slow_paths() as messages:
+        assert_close(sparse_jacobian(f, EYE | EYE[0])(x).to_dense(), dense_jacobian(f, x))
+    assert "takes rows" in messages[0]
 
 
 def test_columns_respect_no_grad_as_jacrev_does():
@@ -345,6 +347,15 @@ def test_positions_in_the_memory_of_a_slice_are_refused(transform):
         lambda x: x.sin().as_strided((2, 2), (1, 2), 1),
     ):
         assert transform(f)(x).to_dense().nonzero()[:, 1].tolist() == [1, 3, 2, 4]
+
+
+def test_operators_that_torch_gets_wrong_are_mended():
+    x, centres = point(4, 2), point(5, 2)
+
+    def f(x):
+        return torch.cdist(x, centres)
+
+    assert_close(sparse_jacobian(f)(x).to_dense(), dense_jacobian(f, x))
 
 
 def test_f_is_made_transformable():

@@ -72,14 +72,15 @@ def by_elements(
         maker: Stands for the function. Once that has taken colours, its graph is not read again.
         use: Whether the pattern will serve only this call.
     """
-    reason, x = plan.memory.get(maker), call.start
+    x, check = call.start, eps is not None
+    reason = plan.memory.get((maker, check))
     if reason is None and (recording := read(call.end, x)):
         outline = recording.outline
         assembler = plan.memory.get(outline)
         chain = assembler.chain if assembler else Chain(outline)
         indices = indices_of(chain, recording)
-        if not (assembler or elements_pay(chain, plan.count, len(plan.rows), use)):
-            reason = remember(plan, maker, _why_not(chain, indices))
+        if not (assembler or elements_pay(chain, plan.count, len(plan.rows), check, use)):
+            reason = remember(plan, (maker, check), _why_not(chain, indices))
         elif any(x is not None and is_batched(x) for xs in indices.values() for x in xs):
             reason = "vmap gives each example other indices"
         else:
@@ -90,7 +91,7 @@ def by_elements(
             try:
                 layout = assembler.layout(plain, x)
             except TooDenseError:
-                reason = remember(plan, maker, "too many elements meet at one index")
+                reason = remember(plan, (maker, check), "too many elements meet at one index")
             else:
                 blocks = blocks_of(chain, recording.nodes, chunk_size)
                 return assembler.values(blocks, layout, eps).to(x.dtype)

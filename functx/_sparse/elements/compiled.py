@@ -29,16 +29,18 @@ def by_elements_compiled(
 ) -> Tensor | None:
     """What `by_elements` gives, for a call that nothing batches or differentiates."""
     nnz = plan.rows.shape[0]
-    if _verdict(call.end, call.start, plan.count, nnz).shape[0] == 0:
+    if _verdict(call.end, call.start, plan.count, nnz, eps is not None).shape[0] == 0:
         return None
     return _values(call.end, call.start, plan.handle, nnz, chunk_size, eps)
 
 
 @torch.compiler.allow_in_graph
-def _verdict(y: Tensor, x: Tensor, colors: int, nnz: int) -> Tensor:
+def _verdict(y: Tensor, x: Tensor, colors: int, nnz: int, check: bool) -> Tensor:
     """A tensor that is empty unless elements pay. The front end can branch on its shape."""
     recording = read(y, x)
-    pays = recording is not None and elements_pay(Chain(recording.outline), colors, nnz, "compiled")
+    pays = recording is not None and elements_pay(
+        Chain(recording.outline), colors, nnz, check, "compiled"
+    )
     return torch.empty(int(pays))
 
 

@@ -9,7 +9,7 @@ from functx._sparse.elements.chain import Chain
 from functx._sparse.elements.reading import Value
 
 _PASS = 100_000  # to start a batch of backward passes
-_NODE = 10_000  # to run a node of a backward pass, or to read one
+_NODE = 10_000  # to run a node of a backward pass, and half of what it takes to read one
 _INDEXED = 3  # for a number that is found by an index
 _FUSED = 0.25  # for a number in compiled code
 _LAYOUT = 50  # how many assemblies it costs to work out their indices
@@ -25,7 +25,7 @@ class Size(NamedTuple):
     entries: float
 
 
-def elements_pay(chain: Chain, colors: int, nnz: int, use: Use) -> bool:
+def elements_pay(chain: Chain, colors: int, nnz: int, check: bool, use: Use) -> bool:
     """Whether the stages' products and their assembly take less than a product for each colour."""
     # The compiler fuses the products and drops their overheads. The assembly stays as it is.
     start, node, number = (0, 0, _FUSED) if use == "compiled" else (_PASS, _NODE, 1)
@@ -33,11 +33,12 @@ def elements_pay(chain: Chain, colors: int, nnz: int, use: Use) -> bool:
     def cost(products: int, values: list[Value]) -> float:
         return start + node * len(values) + number * products * _work(chain, values)
 
-    by_colors = cost(colors, list(chain.links)) + _INDEXED * nnz
+    by_colors = cost(colors + check, list(chain.links)) + _INDEXED * nnz
+    by_colors += check * (start + 3 * _INDEXED * nnz)
     products = sum(cost(s.products, s.inside) for s in chain.stages.values() if s.products)
     paths, entries = expected_size(chain)
     assembly = (_NODE * paths + _INDEXED * entries) * (_LAYOUT if use == "once" else 1)
-    return _PASS + node * len(chain.links) + products + assembly < by_colors
+    return _PASS + 2 * node * len(chain.links) + products + assembly < by_colors
 
 
 def expected_size(chain: Chain) -> Size:

@@ -152,6 +152,10 @@ def _moved(move: Move, result: Shape, source: Shape, indices: list[Tensor | None
 
 def _product(left: Term, right: Term, inner: int, limit: float) -> Term:
     """`left @ right` over the extent `inner`, with an entry for each pair that meets."""
+    if right.rows.equal(torch.arange(inner)):  # One entry in each row, as a gather has.
+        factors = {number: positions[left.columns] for number, positions in right.factors.items()}
+        columns = right.columns[left.columns]
+        return Term(left.rows, columns, left.factors | factors, left.scale * right.scale)
     counts = right.rows.bincount(minlength=inner)
     partners = counts[left.columns]
     if (total := int(partners.sum())) > limit:

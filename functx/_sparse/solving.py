@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from functx._core.eager import uncompiled
+from functx._core.opaque import define_opaque
 from functx._sparse.indices import summed, taken
 from functx._sparse.pattern import Sparsity
 from functx._sparse.setting import require_extra
@@ -129,18 +130,16 @@ def _kernel(
     return x.to(b.device)
 
 
-def _shape_of_solution(values: Tensor, b: Tensor) -> list[int]:
+def _shape_of_solution(values: Tensor, b: Tensor, *_: Any) -> list[int]:
     lead = [j if i == 1 else i for i, j in zip(values.shape[:-1], b.shape[:-2], strict=True)]
     return [*lead, *b.shape[-2:]]
 
 
 # An operator, because a trace such as that of `linearize` would take SciPy's result for a constant.
-_LIBRARY = torch.library.Library("functx", "FRAGMENT")
-_LIBRARY.define(
-    "solve(Tensor values, Tensor b, Tensor rows, Tensor columns, int key, bool adjoint) -> Tensor"
-)
-_LIBRARY.impl("solve", _kernel, "CompositeExplicitAutograd")
-_LIBRARY.impl("solve", lambda values, b, *_: b.new_empty(_shape_of_solution(values, b)), "Meta")
-torch.library.register_autograd(
-    "functx::solve", _Solve.backward, setup_context=_Solve.setup_context, lib=_LIBRARY
+define_opaque(
+    "solve(Tensor values, Tensor b, Tensor rows, Tensor columns, int key, bool adjoint) -> Tensor",
+    _kernel,
+    _shape_of_solution,
+    _Solve.backward,
+    _Solve.setup_context,
 )

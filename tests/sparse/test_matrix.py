@@ -56,15 +56,15 @@ def test_products_broadcast_as_matmul_does(lead, shape):
 def test_long_sums_of_bfloat16():
     row = SparseMatrix(torch.ones(600).bfloat16(), Sparsity(torch.ones(1, 600).bool()))
     assert_close(row @ torch.ones(600).bfloat16(), torch.tensor([600]).bfloat16())
-    slope = grad(lambda v: (v @ row).sum())(torch.ones(1).bfloat16())
-    assert_close(slope, torch.tensor([600]).bfloat16())
+    gradient = grad(lambda v: (v @ row).sum())(torch.ones(1).bfloat16())
+    assert_close(gradient, torch.tensor([600]).bfloat16())
 
 
 def test_it_is_a_pytree():
     (matrix, dense), v = pair(2), point(4)
     assert_close(vmap(lambda m: m @ v)(matrix), dense @ v)
-    slope = grad(lambda m: (m @ v).sum())(matrix)
-    assert_close(slope.to_dense(), (v * MASK).expand(2, 3, 4))
+    gradient = grad(lambda m: (m @ v).sum())(matrix)
+    assert_close(gradient.to_dense(), (v * MASK).expand(2, 3, 4))
     tangent, dense_tangent = pair(2)
     assert_close(jvp(lambda m: m @ v, (matrix,), (tangent,))[1], dense_tangent @ v)
     flat, restore = ravel_pytree({"a": matrix})

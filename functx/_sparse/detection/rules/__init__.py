@@ -1,7 +1,8 @@
 """For each operator, which elements of its arguments reach which elements of its results.
 
 A rule must be right in both passes: an element is `FIXED` only if its value is the same at every
-point. Views need no rule, and nor does anything that torch can decompose into simpler operators.
+point. Views need no rule, and nor does anything that torch can decompose into simpler operators or
+that `transformable` replaces with them, such as `cdist`, `embedding_bag` and `bilinear`.
 """
 
 from torch import Tag

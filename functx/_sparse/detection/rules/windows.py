@@ -157,7 +157,8 @@ def _nearest_tables(
     """
     scales = [value for key, value in step.arguments.items() if key.startswith("scales")]
     forward, dtype = forward_of(step), torch.promote_types(x.dtype, torch.float32)
-    backward = getattr(torch.ops.aten, f"{forward.overloadpacket.__name__}_backward").default
+    name = name_of(step.op).removeprefix("aten::").removesuffix("_backward")
+    backward = getattr(torch.ops.aten, f"{name}_backward").default
     ones = x.new_ones((1, 1, *outputs), dtype=dtype)
     counts = backward(ones, outputs, (1, 1, *inputs), *scales)[0, 0].cpu().long()
     tables = []

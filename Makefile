@@ -27,6 +27,9 @@ SEEDS ?= 1000
 programs: $(VENV)/.dev
 	FUNCTX_SEEDS=$(SEEDS) $(BIN)/pytest tests/programs $(PARALLEL)
 
+census: $(VENV)/.dev
+	$(BIN)/python -m tests.portable.census $(ARGS)
+
 notebooks: $(VENV)/.dev
 	$(BIN)/python notebooks/refresh.py
 

@@ -78,8 +78,8 @@ def backward(
     blocks = []
     for at in range(len(params)):
         if at in factored:  # A custom backward pass may send a layer None.
-            found = [(use, x) for use in factored[at] if (x := next(gradients)) is not None]
-            blocks.append(join([use for use, _ in found], [x for _, x in found], y.numel()))
+            found = [(use, g) for use in factored[at] if (g := next(gradients)) is not None]
+            blocks.append(join([use for use, _ in found], [g for _, g in found], y.numel()))
         else:
             blocks.append(as_block(next(gradients), y.numel(), params[at].numel()))
     return blocks

@@ -104,13 +104,12 @@ def _batches(params: Flat, batch: tuple[Any, ...], named: dict[str, Any]) -> tup
     rows = as_batch(batch, named, params)
     if against is None:
         return rows, rows
-    args, others = against, {}
+    args: Any = against
+    others: Mapping[str, Any] = {}
     if isinstance(against, Mapping) and not batch:
-        args, others = (), dict(against)
-    elif named and isinstance(against, tuple) and against[len(batch) :]:
-        args, others = (
-            (against[:-1], against[-1]) if isinstance(against[-1], Mapping) else (args, {})
-        )
+        args, others = (), against
+    elif isinstance(against, tuple) and against[len(batch) :] and isinstance(against[-1], Mapping):
+        args, others = against[:-1], against[-1]
     if not isinstance(args, tuple) or len(args) != len(batch):
         got = f"a tuple of {len(args)}" if isinstance(args, tuple) else describe(against)
         wanted = f"a tuple of {len(batch)}, one entry for each argument of the batch"

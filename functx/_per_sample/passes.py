@@ -132,9 +132,9 @@ def _under_autograd(task: Task, sample: Sequence[Tensor], mode: WatchingOne) -> 
 
     may_factor = not (mode.saw_hook or mode.checkpoints or reentrant)
     plan = _approved_plan(task, y, tracked, outputs, may_factor, consumers)
-    runs_again = reentrant or mode.checkpoints
+    restored: Any = mode.state.as_in_the_forward_pass() if reentrant or mode.checkpoints else None
     with (
-        mode.state.as_in_the_forward_pass() if runs_again else nullcontext([]) as swaps,
+        restored or nullcontext([]) as swaps,
         torch.set_grad_enabled(differentiable),
     ):
         if differentiable and (reentrant or not all(_is_alias(*pair) for pair in swaps)):

@@ -82,9 +82,9 @@ def per_sample(job: Job, body: Callable[..., Any]) -> Callable[..., Any]:
     """The function `(params, *batch, **named)` that returns `body(call, batch, named)`."""
 
     def transformed(params: Tree, /, *batch: Any, **named: Any) -> Any:
-        if not can_read_graph():
+        if torch.compiler.is_dynamo_compiling():
             # After a graph break inside a loop the compiler leaves this whole frame, which then
-            # runs as below.
+            # runs as below. It would still compile a helper that asked the question above.
             for call in [Call(job, params)]:
                 result = body(call, batch, named)
             return result
@@ -146,7 +146,8 @@ class Call:
 
         The pieces of a chunk come before those of the next, and are not kept.
         """
-        results, auxes, rows_of_pieces, seen = [], [], [], []
+        results, auxes, rows_of_pieces = [], [], []
+        seen: list[Outputs] = []
 
         def deliver(rows: slice | list[int], done: Pass) -> None:
             if batch.size == 0:
@@ -401,7 +402,7 @@ def _sides(group: _Group, flags: list[bool], taken: tuple[bool, ...]) -> list[_G
     """The larger comes last, and so runs first, while the results of the other take no memory."""
     pairs = list(zip(_listed(group.rows), flags, strict=True))
     rows = {side: [row for row, flag in pairs if flag == side] for side in (False, True)}
-    return sorted([_Group(rows[side], (*taken, side)) for side in rows], key=lambda x: len(x.rows))
+    return [_Group(rows[side], (*taken, side)) for side in sorted(rows, key=flags.count)]
 
 
 def _redrawn(group: _Group) -> list[_Group]:

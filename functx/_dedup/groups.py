@@ -217,10 +217,7 @@ def _fingerprints(words: list[Tensor]) -> Tensor:
         for rows in _row_blocks(part):
             block = part[rows]
             block = (block >> 32).bitwise_xor_(block) if fold else block.long()
-            if block.is_cpu:  # Other devices have no product of integer matrices.
-                prints[rows].addmv_(block, weights)
-            else:
-                prints[rows] += (block * weights).sum(1)
+            prints[rows] += (block * weights).sum(1)
     return prints
 
 

@@ -35,6 +35,7 @@ nav:
       - plots.md
   - translations.md
   - limits.md
+  - devices.md
   - Speed:
       - figures.md
       - peers.md

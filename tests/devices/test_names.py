@@ -1,5 +1,8 @@
 """Every public name on the device under test, against the CPU."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -8,8 +11,13 @@ import functx
 from functx._core.pytree import flatten, tree_map
 from tests.devices.jobs import JOBS
 
-EXPORTED = [name for name in JOBS if name.partition("__")[0] in functx.__all__]
-each_job = pytest.mark.parametrize("name", EXPORTED)
+each_job = pytest.mark.parametrize("name", JOBS)
+MANUAL = (Path(__file__).parents[2] / "docs" / "devices.md").read_text()
+SYNCS = {
+    name: int(count) if count else None
+    for names, count in re.findall(r"^\| (`.*?`) \| (\d*) ?\|", MANUAL, re.MULTILINE)
+    for name in re.findall(r"`(\w+)`", names)
+}
 
 
 def built(name, device, size=2):
@@ -24,7 +32,7 @@ def assert_equals_the_cpu(name, device, tolerance):
 
 
 def test_every_name_has_a_job():
-    assert {name.partition("__")[0] for name in JOBS} >= set(functx.__all__) - {"plot"}
+    assert {name.partition("__")[0] for name in JOBS} == set(SYNCS) == {*functx.__all__} - {"plot"}
 
 
 @each_job
@@ -68,6 +76,13 @@ def test_traffic_does_not_grow_with_the_size(name, device):
     small, large = traffic(name, device, 3), traffic(name, device, 30)
     grown = {kind: (small[kind], large[kind]) for kind in ("syncs", "uploads", "kernels")}
     assert all(after <= before for before, after in grown.values()), grown
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("name", [name for name in JOBS if not name.endswith("__exact_types")])
+def test_syncs_are_as_the_manual_says(name, device):
+    syncs, allowed = traffic(name, device, 3)["syncs"], SYNCS[name.partition("__")[0]]
+    assert syncs > 0 if allowed is None else syncs <= allowed
 
 
 def test_plots(device):

@@ -31,6 +31,7 @@ nav:
       - per-sample.md
       - sparse.md
       - solving.md
+      - transformable.md
       - checkpoint.md
       - plots.md
   - translations.md

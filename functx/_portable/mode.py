@@ -29,6 +29,8 @@ class PortableKernels(TorchFunctionMode):
                 ordered, named = _in_one_form(args, kwargs)
                 if rule.only is None or rule.only(*ordered, **named):
                     return rule.run(func, *ordered, **named)
+        if func is Tensor.norm:  # The compiler cannot look up a method written in Python.
+            func = torch.norm
         if func in BODIES:
             body, when = BODIES[func]
             if when(_tensors_in(args, kwargs)):

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from functx._core.checks import accumulation_dtype, is_inexact
 from functx._core.modes import full_precision
+from functx._torch.forward_mode import in_forward_pass
 from functx._torch.questions import may_be_differentiated
-from functx._torch.running import in_forward_ad, in_transform
+from functx._torch.running import in_transform
 from functx._torch.spellings import body_of, spellings
 from functx._torch.wrappers import derivatives_of, is_batched
 
@@ -42,21 +43,21 @@ def differentiated(tensors: Sequence[Tensor]) -> bool:
 
 def in_forward_mode(_: Sequence[Tensor]) -> bool:
     """For a fault that takes a forward pass, which is always running by the time that `f` does."""
-    return in_forward_ad()
+    return in_forward_pass()
 
 
 def in_forward_mode_or_batched(tensors: Sequence[Tensor]) -> bool:
     """For a fault that takes a forward pass, or a backward pass at a batch of arguments."""
-    if in_forward_ad() or not in_transform():
-        return in_forward_ad()
+    if in_forward_pass() or not in_transform():
+        return in_forward_pass()
     batched = torch.compiler.is_compiling() or any(is_batched(x) for x in tensors)
     return batched and differentiated(tensors)
 
 
 def beyond_one_reverse_pass(tensors: Sequence[Tensor]) -> bool:
     """For a fast kernel that raises under forward mode or nested transforms, and is never wrong."""
-    if in_forward_ad() or torch.compiler.is_compiling() or not in_transform():
-        return in_forward_ad()
+    if in_forward_pass() or torch.compiler.is_compiling() or not in_transform():
+        return in_forward_pass()
     return len(set().union(*(derivatives_of(x).levels for x in tensors))) > 1
 
 
@@ -152,7 +153,8 @@ def _on_floats(change: Function, func: Function, args: Sequence[Any], kwargs: An
 
 def with_derivatives(value: Tensor, spelled: Tensor) -> Tensor:
     """`value`, with the derivatives of `spelled`. Infinities and NaNs stay where they are."""
-    spelled = spelled.to(value.dtype).reshape(value.shape)
+    # The tangent of a scalar times a Python float is float64, which only a real cast puts right.
+    spelled = spelled.to(value.dtype, copy=spelled.ndim == 0).reshape(value.shape)
     fixed = spelled.detach()
     same_infinity = (fixed == value) & fixed.isinf()
     moving = torch.where(fixed.isfinite(), value - (fixed - spelled), value)

@@ -1,4 +1,4 @@
-"""Running stock layers on kernels that every transform supports."""
+"""Running a function on operators that every transform gets right."""
 
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -12,13 +12,18 @@ _R = TypeVar("_R")
 
 
 def transformable(f: Callable[_P, _R], /) -> Callable[_P, _R]:
-    """Make `f` run on kernels that every transform supports.
+    """Give `f` its true derivatives under every stack of transforms.
 
-    Plain spelling: `f`. Stock attention, Transformer, LSTM, GRU and RNN layers pick fused kernels
-    that lack a batching rule or a forward derivative. Inside the result they do not.
+    Plain spelling: `f`. `torch.func` is silently wrong through some operators, such as `LayerNorm`,
+    `slogdet`, `solve` and `cdist`, and raises in others, such as attention and recurrent layers.
+    Inside the result these are spelled in operators that every transform gets right.
 
     Examples:
         >>> import torch
+        >>> matrices = torch.tensor([[[1.0, 2.0], [0.0, 1.0]]])
+        >>> torch.vmap(torch.func.jacfwd(transformable(torch.logdet)))(matrices)
+        tensor([[[ 1.,  0.],
+                 [-2.,  1.]]])
         >>> lstm = torch.nn.LSTM(3, 4)
         >>> last_output = transformable(lambda x: lstm(x)[0][-1])
         >>> torch.vmap(torch.func.jacfwd(last_output))(torch.ones(8, 5, 3)).shape

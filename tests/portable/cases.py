@@ -39,7 +39,9 @@ PIVOTS = ids([2, 3, 3], dtype=torch.int32)
 
 def _grid_sample(mode, padding, align, dims=2):
     options = {"mode": mode, "padding_mode": padding, "align_corners": align}
-    image, grid = free(1, 2, *(3, 4, 2)[:dims]), free(1, 3, *[1] * (dims - 1), dims)
+    image = free(1, 2, *(3, 4, 2)[:dims])
+    points = torch.tensor([[0.3, -0.6, 0.2], [-0.9, 0.1, 1.2], [1.4, 0.55, -0.3]])
+    grid = given(points[:, :dims].reshape(1, 3, *[1] * (dims - 1), dims))
     return partial(F.grid_sample, **options), image, grid
 
 
@@ -64,7 +66,7 @@ CASES = {
     "native_batch_norm": (aten.native_batch_norm, free(4, 2), free(2), *[None] * 3, True, 0.1, 0.1),
     "instance_norm": (F.instance_norm, free(2, 2, 3), None, None, free(2), free(2)),
     "attention": (F.scaled_dot_product_attention, free(2, 2), free(3, 2), free(3, 2), SEES),
-    "safe_softmax": (lambda x: aten._safe_softmax(x.where(SEES, -math.inf), 1), free(2, 3)),
+    "safe_softmax": (lambda x: aten._safe_softmax(x + SEES.log(), 1), free(2, 3)),
     "det": (torch.det, free(2, 3, 3)),
     "det, singular": (torch.Tensor.det, of_rank(1, 2)),
     "det, larger": (lambda A: linalg.det(A=A), given(regular(2, 4, 4).detach() / 3)),
@@ -82,6 +84,13 @@ CASES = {
     ),
     "tensorsolve": (lambda A, b: linalg.tensorsolve(A.view(4, 2, 2), b), regular(4, 4), free(4)),
     "lu_solve": (partial(linalg.lu_solve, adjoint=True), regular(3, 3), PIVOTS, free(3, 2)),
+    "lu_solve, from the right": (
+        partial(linalg.lu_solve, left=False),
+        regular(3, 3),
+        PIVOTS,
+        free(2, 3),
+    ),
+    "lu_solve, plain": (linalg.lu_solve, regular(3, 3), PIVOTS, free(3, 2)),
     "old lu_solve": (torch.lu_solve, free(3, 2), regular(3, 3), PIVOTS),
     "triangular_solve": (torch.triangular_solve, free(2, 3, 2), regular(3, 3), True, True),
     "cholesky": (lambda A: torch.cholesky(A @ A.T), regular(3, 3)),
@@ -90,16 +99,16 @@ CASES = {
     "orgqr": (torch.orgqr, free(3, 2), free(2)),
     "ormqr": (torch.ormqr, free(3, 2), free(2), free(2, 3), False),
     "eigh": (lambda A: linalg.eigh(A + A.T)[1].square(), free(3, 3)),
-    "eigvalsh": (lambda A: linalg.eigvalsh(A + A.mH), free(3, 3, dtype=COMPLEX)),
+    "eigvalsh": (lambda A: linalg.eigvalsh(A + A.T), free(3, 3)),
     "eig": (lambda A: linalg.eig(A)[1].abs(), given([[1, 2, 0.5], [0.3, -2, 1], [0.2, 1, 4]])),
     "eigvals": (linalg.eigvals, given([[1, 2, 0.5], [-3, 1, 1], [0.2, 1, 4]])),
     "prod": (lambda x: x.prod(axis=1), given([[0, 2, 0], [1, 0, 3]])),
-    "cumprod": (lambda x: x.clone().cumprod_(0), given([2, 0, 1.5, 0, 3])),
+    "cumprod": (lambda x: x.cumprod(0), given([2, 0, 1.5, 0, 3])),
     "logaddexp": (torch.logaddexp, given([-800, 1, 0]), given([1, -math.inf, 0])),
     "logaddexp2": (torch.logaddexp2, given([-2000, 1]), given([1, 0])),
     "logcumsumexp": (lambda x: x.logcumsumexp(0)[:3], free(5)),
     "scatter_reduce": (
-        torch.scatter_reduce,
+        lambda x, *args: x.clone().scatter_reduce_(*args),
         free(3),
         0,
         ids([2, 0, 2, 2]),
@@ -130,6 +139,7 @@ CASES = {
     "embedding_bag, max": (_bags("max", padding_idx=-1), free(4, 2)),
     "sparse embedding": (partial(F.embedding, sparse=True), ids([0, 2, 0]), free(3, 2)),
     "max_unpool": (F.max_unpool2d, free(1, 1, 1, 2), ids([[[[4, 3]]]]), 2),
+    "interpolate": (partial(F.interpolate, size=46), free(1, 1, 14)),
     "conv_transpose": (F.conv_transpose1d, free(1, 2, 3), free(2, 1, 2), free(1), 2, 1, 1),
     "bilinear": (F.bilinear, free(2, 2), free(2, 3), free(2, 2, 3)),
     "hardsigmoid": (lambda x: F.hardsigmoid(x * 1, inplace=True), given([-4, -1, 2, 5])),

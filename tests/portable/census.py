@@ -1,6 +1,6 @@
 """Every operator of torch's OpInfo database under stacks of transforms, against finite differences.
 
-    python -m tests.portable.census [OPERATOR ...] [--samples N] [--shard I/N] [--jobs N]
+    python -m tests.portable.census [OPERATOR ...] [--samples N] [--share X] [--shard I/N]
 
 Prints the stacks (see `stacks.py`) that are wrong or raise, with and without `transformable`, and
 then the counts. Fails if functx has any operator wrong, or more than `MOST_RAISING` that raise.
@@ -20,6 +20,7 @@ from typing import NamedTuple
 import torch
 
 from functx import transformable
+from functx._portable.rules import BODIES, RULES
 from tests.portable.stacks import (
     DOUBLE,
     ORIGIN,
@@ -42,7 +43,6 @@ class Report(NamedTuple):
 
     name: str
     samples: int  # how many were compared
-    mended: bool  # whether `transformable` has a rule for anything that it calls
     faults: dict  # by side, then by "wrong" or "raises", then by stack: the first sample and error
     seconds: float
 
@@ -97,19 +97,18 @@ def _truth(f):
 
 def examine(name, samples=None, sides=tuple(SIDES)):
     """The `Report` on up to `samples` samples of an operator, the same ones each time."""
-    start, count, mended = time.process_time(), 0, False
+    start, count = time.process_time(), 0
     by_side = {side: defaultdict(dict) for side in sides}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for number, f, wanted in curves(name, samples):
             count, differs, found = count + 1, bool(rules_met(f)), None
-            mended |= differs
             for side in sides:
                 if found is None or differs:  # With no rule, both sides run the same operators.
                     found = list(faults(SIDES[side](f), wanted))
                 for kind, stack, error in found:
                     by_side[side][kind].setdefault(stack, f"sample {number} {error}")
-    return Report(name, count, mended, by_side, time.process_time() - start)
+    return Report(name, count, by_side, time.process_time() - start)
 
 
 def _examine_apart(name, samples, sides):
@@ -120,9 +119,19 @@ def _examine_apart(name, samples, sides):
         except BrokenProcessPool:
             pass
     if len(sides) == 1:
-        return Report(name, 0, False, {sides[0]: {"raises": {"r": "the process crashed"}}}, 0)
+        return Report(name, 0, {sides[0]: {"raises": {"r": "the process crashed"}}}, 0)
     each = [_examine_apart(name, samples, [side]) for side in sides]
     return each[-1]._replace(faults={k: v for report in each for k, v in report.faults.items()})
+
+
+def _chosen(share):
+    """The operators that are named like one with a rule, and a seeded share of the rest."""
+    mended, draws = {func.__name__ for func in [*RULES, *BODIES]}, random.Random(0)
+    return [
+        name
+        for name, op in operators().items()
+        if draws.random() < share or {op.aten_name, op.name.rpartition(".")[2]} & mended
+    ]
 
 
 def _show(report, verbose):
@@ -140,6 +149,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="OPERATOR", help="all by default")
     parser.add_argument("--samples", type=int, help="at most so many for each operator")
+    parser.add_argument("--share", type=float, default=1, help="of the operators with no rule")
     parser.add_argument("--shard", default="1/1", metavar="I/N", help="every Nth operator")
     parser.add_argument("--side", choices=SIDES, help="both by default")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
@@ -148,7 +158,7 @@ def main():
     if unknown := set(options.names) - set(operators()):
         parser.error(f"OpInfo has no differentiable {', '.join(sorted(unknown))}")
     shard, shards = map(int, options.shard.split("/"))
-    names = (options.names or list(operators()))[shard - 1 :: shards]
+    names = (options.names or _chosen(options.share))[shard - 1 :: shards]
     sides = [options.side] if options.side else list(SIDES)
 
     torch.set_num_threads(1)

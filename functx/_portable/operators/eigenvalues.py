@@ -12,7 +12,8 @@ from torch import Tensor
 
 from functx._portable.operators.solves import solve
 from functx._portable.rules import differentiates
-from functx._torch.running import forward_grad_enabled, in_forward_ad, running_transforms
+from functx._torch.forward_mode import in_forward_pass
+from functx._torch.running import forward_grad_enabled, running_transforms
 
 
 def _tangents(dA: Tensor, L: Tensor, V: Tensor, hermitian: bool) -> tuple[Tensor, Tensor]:
@@ -62,7 +63,7 @@ class _Decomposition(torch.autograd.Function):
 
 
 def _forward_mode_takes_functions(_: Any) -> bool:
-    if not in_forward_ad() or torch.compiler.is_dynamo_compiling():
+    if not in_forward_pass() or torch.compiler.is_dynamo_compiling():
         return False
     return all(transform.kind != "Functionalize" for transform in running_transforms())
 

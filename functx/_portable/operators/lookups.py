@@ -1,4 +1,4 @@
-"""Operators that fetch values by position: embeddings, `grid_sample` and unpooling."""
+"""Operators that fetch values by position: embeddings, resampling and unpooling."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from functx._core.devices import widest_float
 from functx._portable.rules import (
     always,
     beyond_one_reverse_pass,
@@ -124,3 +125,24 @@ def _max_unpool(
     start = -len(output_size)
     zeros = torch.zeros_like(value.flatten(start))
     return zeros.scatter_add(-1, indices.flatten(start), input.flatten(start)).reshape(value.shape)
+
+
+def _is_nearest_and_uneven(
+    input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any
+) -> bool:
+    given = size if scale_factor is None else scale_factor
+    if not mode.startswith("nearest") or given is None:
+        return False
+    extents = input.shape[2:]
+    each = given if isinstance(given, list | tuple) else [given] * len(extents)
+    units = extents if scale_factor is None else [1] * len(extents)
+    return any(x % unit != 0 for x, unit in zip(each, units, strict=False))
+
+
+@differentiates(F.interpolate, when=differentiated, only=_is_nearest_and_uneven)
+def _nearest(_: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """At some sizes the backward kernel rounds to other pixels than the forward one."""
+    extents = input.shape[2:]
+    pixels = torch.arange(math.prod(extents), dtype=widest_float(input.device), device=input.device)
+    sources = F.interpolate(pixels.view(1, 1, *extents), *args, **kwargs)
+    return input.flatten(2)[..., sources.flatten().long()]

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from functx._portable.rules import always, differentiates, in_forward_mode, looks_inside, replaces
-from functx._torch.running import in_forward_ad
+from functx._torch.forward_mode import in_forward_pass
 
 Dims: TypeAlias = int | Sequence[int] | None
 
-looks_inside(torch.norm, Tensor.norm, F.normalize, when=in_forward_mode)
+looks_inside(torch.norm, F.normalize, when=in_forward_mode)
 
 
 def norm(x: Tensor, p: float, dim: Dims, keepdim: bool = False) -> Tensor:
@@ -96,7 +96,7 @@ def _renorm(_: Tensor, input: Tensor, p: float, dim: int, maxnorm: float) -> Ten
 
 @replaces("_weight_norm", when=always)
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    if not in_forward_ad():
+    if not in_forward_pass():
         return v * (g / torch.norm_except_dim(v, 2, dim))
     return v * (g / (norm(v, 2, None) if dim == -1 else _norms_of_slices(v, 2, dim)))
 

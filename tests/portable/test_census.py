@@ -1,0 +1,29 @@
+"""A part of the census. `make census` runs all of it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.portable.stacks import Curve, faults, true_derivatives
+
+
+def test_mended_operators_and_a_share_of_the_rest():
+    # In a process of its own, because importing OpInfo changes torch's global settings.
+    options = ["--samples", "1", "--share", "0.04", "--side", "functx"]
+    command = [sys.executable, "-m", "tests.portable.census", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "functx: 0 wrong" in done.stdout
+
+
+def test_a_wrong_second_derivative_is_found():
+    def right_to_first_order(x):
+        return x.detach().sin() + x.detach().cos() * (x - x.detach())
+
+    x = torch.randn(3, dtype=torch.float64, requires_grad=True)
+    f = Curve(right_to_first_order, [x])
+    wrong = {stack for _, stack, _ in faults(f, true_derivatives(f))}
+    assert {"aa", "rr", "vfr", "rff"} <= wrong
+    assert not {"r", "f", "vr", "nvr"} & wrong

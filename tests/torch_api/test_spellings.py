@@ -1,0 +1,39 @@
+"""How a function mode meets an operator."""
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from functx._torch.spellings import body_of, is_mode_on, spellings
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        self.seen = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_every_spelling_is_listed():
+    x, aten = torch.eye(2), torch.ops.aten
+    with Calls() as calls:
+        torch.det(x), x.det(), torch.linalg.det(x), aten.det(x), aten.linalg_det.default(x)
+    assert set(calls.seen) <= {*spellings("det"), *spellings("linalg_det")}
+    assert aten.linalg_det.out not in spellings("linalg_det")
+    assert spellings("no_such_operator") == []
+
+
+def test_a_mode_sees_the_operators_in_a_body():
+    x = torch.ones(2)
+    with Calls() as calls:
+        F.glu(x), body_of(F.glu)(x)
+    assert calls.seen[0] is F.glu
+    assert calls.seen[-1] in spellings("glu")
+
+
+def test_a_mode_is_found_under_another():
+    assert not is_mode_on(Calls)
+    with Calls(), torch.device("cpu"):
+        assert is_mode_on(Calls)

@@ -17,6 +17,7 @@ from torch.func import debug_unwrap
 from torch.nn.parameter import is_lazy
 
 from functx._core.checks import describe
+from functx._torch.intercepting import handlers
 from functx._torch.operators import Operator, name_of, named_arguments, written_arguments
 from functx._torch.running import is_traced, running_transforms
 from functx._torch.state import storage_id
@@ -33,10 +34,11 @@ from functx._torch.substituting import (
 )
 from functx._torch.wrappers import is_batched
 
-_PROPERTIES = ["shape", "dtype", "device", "ndim", "layout", "itemsize", "requires_grad"]
-_PROPERTIES += ["is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse"]
-_METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
-_METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex}
+# A tensor and its substitute have one shape, so asking for that is no read.
+_SHAPE = {getattr(Tensor, name).__get__ for name in ("shape", "ndim")}
+_SHAPE |= {Tensor.size, Tensor.dim, Tensor.numel}
+# These are reads, but no use: whether a module makes them can depend on its caches.
+_LOOKS = {getattr(Tensor, n).__get__ for n in ("dtype", "device", "is_cuda", "requires_grad")}
 _SEQUENCES, _SCALARS = (tuple, list), {int, float, bool, str, type(None)}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -44,9 +46,8 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 class Read(NamedTuple):
     """An outside tensor, as the first run met it."""
 
-    func: Any  # the first call that took it, or None for an argument
+    func: Any  # the first call that used it, or else that looked at it; None for an argument
     shape: torch.Size
-    dtype: torch.dtype
     requires_grad: bool
 
 
@@ -72,7 +73,7 @@ class Run(Substituting):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func in _METADATA:
+        if func in _SHAPE:
             return func(*args, **(kwargs or {}))
         own_args = self.resolved(args, func)
         own_kwargs = self.resolved(kwargs, func) if kwargs else {}
@@ -177,8 +178,10 @@ class FirstRun(Run):
             at = self.positions[address_of(outside)] = len(self.tensors)
             self.given[address_of(outside)] = outside
             self.tensors.append(outside)
-            self.notes.reads.append(Read(func, outside.shape, outside.dtype, outside.requires_grad))
+            self.notes.reads.append(Read(func, outside.shape, outside.requires_grad))
             self.sharing.setdefault(storage_id(outside), []).append(at)
+        if self.notes.reads[at].func in _LOOKS:
+            self.notes.reads[at] = self.notes.reads[at]._replace(func=func)
         original = unwrappings(original)[len(wrappers)]
         self.notes.objects[id(original)] = weakref.ref(original), at
         if func is None:
@@ -190,6 +193,8 @@ class FirstRun(Run):
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_traced():  # A trace follows tensors by their identity.
             self.obstacle = "it runs a trace, such as the detection of a sparsity pattern"
+        elif not handlers():
+            self.obstacle = "it hides operators, as functx does when it fills a cache of its own"
         if func == _SET_DATA:
             with unseen():
                 self._save_before_write(args[0])
@@ -227,6 +232,7 @@ class SecondRun(Run):
         self.verdicts = iter(notes.verdicts)
         self.given = {address_of(x): x for x in tensors}
         self.unread = [at for at, read in enumerate(self.reads) if read.func is not None]
+        self._unused: set[int] = set()  # the positions of stand-ins that were only looked at
         self._met: dict[int, tuple[Tensor, int]] = {}
 
     def substitute(self, x: Tensor, func: Any, original: Tensor) -> Tensor:
@@ -238,6 +244,10 @@ class SecondRun(Run):
         if id(outside) not in self._met:
             self._met[id(outside)] = outside, self._position(outside, func)
         at = self._met[id(outside)][1]
+        if at in self._unused and func not in _LOOKS:
+            self._unused.remove(at)
+            if func != self.reads[at].func:
+                raise not_repeatable(f"read another tensor, {describe(outside)},")
         if are_of_vmap(wrappers):
             return batched_like(wrappers, self.tensors[at])
         if self._was_at(outside) != at:
@@ -261,10 +271,12 @@ class SecondRun(Run):
 
     def _position(self, x: Tensor, func: Any) -> int:
         at, due = self._was_at(x), self.reads[self.unread[0]] if self.unread else None
-        looks_due = due is not None and (due.func, due.shape, due.dtype) == (func, x.shape, x.dtype)
+        looks_due = due is not None and due.shape == x.shape and func in {due.func, *_LOOKS}
         if at >= 0 and self.reads[at].func is None:
             return at
         if looks_due and at in (-1, self.unread[0]):
+            if at < 0:
+                self._unused.add(self.unread[0])
             return self.unread.pop(0)
         if at in self.unread and not looks_due:  # Another path is taken under another transform.
             self.unread.remove(at)

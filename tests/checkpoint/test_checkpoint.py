@@ -285,6 +285,30 @@ def test_transformable_holds_for_the_second_run(inside):
     assert_changes_nothing(job)
 
 
+@either
+def test_transformable_asks_about_the_swapped_parameters_of_a_frozen_module(gradient):
+    def job(wrap):
+        model = Stack(lambda f: wrap(transformable(f)), nn.LayerNorm(4)).requires_grad_(False)
+        params, x = {name: double(4) for name, _ in model.named_parameters()}, double(3, 4)
+        return gradient(lambda params: functional_call(model, params, (x,)).sin().sum())(params)
+
+    assert_changes_nothing(job)
+
+
+@either
+def test_the_module_s_own_parameters_may_be_of_another_type_and_device(gradient):
+    def scale(self, x):
+        offset = torch.full((4,), 0.1, dtype=self.weight.dtype, device=self.weight.device)
+        return (x + offset) * self.weight
+
+    def job(wrap):
+        model, x = Stack(wrap, Scaled(scale)).to("meta", torch.float16), double(3, 4)
+        loss = total(lambda w: functional_call(model, {"blocks.0.weight": w}, (x,)))
+        return gradient(loss)(double(4))
+
+    assert_changes_nothing(job, rtol=1e-12, atol=0)
+
+
 @pytest.mark.parametrize("reduce", ["sum", "max", "prod"])
 def test_functx_s_own_operators_on_what_f_closes_over(reduce):
     def job(wrap):

@@ -100,6 +100,15 @@ def test_around_a_transform(gradient, f):
     assert_close(gradient(total(checkpoint(f)))(x), gradient(total(f))(x))
 
 
+@pytest.mark.parametrize("gradient", [backward, grad])
+def test_around_a_pattern_s_first_and_second_use(gradient):
+    jacobian = functx.sparse_jacobian(torch.exp, functx.Sparsity(torch.eye(4).bool()))
+    x = double(4)
+    for _ in range(2):
+        got = gradient(total(checkpoint(lambda x: jacobian(x).values)))(x)
+        assert_close(got, 2 * (2 * x).exp())
+
+
 @pytest.mark.parametrize("randomness", ["same", "different"])
 def test_per_sample_with_dropout_and_branches(randomness):
     def job(wrap):

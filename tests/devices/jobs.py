@@ -211,6 +211,25 @@ JOBS["per_sample_norms"] = _per_sample(fx.per_sample_norms)
 JOBS["ntk"] = _per_sample(fx.ntk)
 
 
+def _of_tokens(transform):
+    """Each sample uses a weight several times, so its norm is checked for cancellation."""
+
+    def build(device, n):
+        model, batch = nn.Linear(400, 400).to(device), randn(device, 4 * n, 2, 400)
+
+        def loss(params, x):
+            return torch.func.functional_call(model, params, x).square().mean()
+
+        return lambda: transform(loss)(fx.params_of(model), batch)
+
+    return build
+
+
+JOBS["per_sample_norms__tokens"] = _of_tokens(fx.per_sample_norms)
+JOBS["ntk__tokens"] = _of_tokens(fx.ntk)
+JOBS["clipped_grad__tokens"] = _of_tokens(lambda f: fx.clipped_grad(f, 0.5))
+
+
 @job
 def per_sample_jacrev__flat(device, n):
     model, batch = mlp(device, 60 * n), randn(device, 4 * n, 5)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from functx._core.casting import cast
 from functx._core.checks import accumulation_dtype, is_inexact
 from functx._core.modes import full_precision
 from functx._torch.forward_mode import in_forward_pass
@@ -163,4 +164,4 @@ def with_derivatives(value: Tensor, spelled: Tensor) -> Tensor:
 
 def widened(x: Tensor) -> Tensor:
     """`x` in the type in which torch's kernels would compute with it."""
-    return x.to(accumulation_dtype(x.dtype))
+    return cast(x, accumulation_dtype(x.dtype))

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from functx._core.casting import cast
 from functx._core.modes import full_precision, is_autocast
 from functx._portable.rules import always, in_forward_mode, looks_inside, replaces, widened
 from functx._torch.kernels import is_left_aligned
@@ -28,7 +29,7 @@ def _attention(
     if type(attn_mask).__module__ == "torch.nn.attention.bias":
         return NotImplemented  # The mask's class calls again, with a plain mask.
     dtype = _result_type(query, key, value, attn_mask)
-    query, key, value = (widened(x.to(dtype)) for x in (query, key, value))
+    query, key, value = (widened(cast(x, dtype)) for x in (query, key, value))
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
     if scale is None:
@@ -42,7 +43,7 @@ def _attention(
             mask = mask.masked_fill(blind, 0)
         weights = (scores if mask is None else scores + mask).softmax(-1)
         output = (F.dropout(weights, dropout_p) if dropout_p else weights) @ value
-    return (output if blind is None else torch.where(blind, 0, output)).to(dtype)
+    return cast(output if blind is None else torch.where(blind, 0, output), dtype)
 
 
 def _result_type(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> torch.dtype:

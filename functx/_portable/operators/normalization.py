@@ -10,6 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from functx._core.casting import cast
 from functx._core.modes import is_autocast
 from functx._portable.rules import differentiated, differentiates, looks_inside, replaces, widened
 
@@ -60,7 +61,7 @@ def _layer_norm(
     output = _affine(_standardized(widened(input), list(range(-count, 0)), eps), weight, bias)
     if input.device.type != "cpu" and is_autocast(input.device):  # which runs it in float32 there
         return output
-    return output.to(input.dtype)
+    return cast(output, input.dtype)
 
 
 @differentiates("native_layer_norm", when=differentiated)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
-from torch.func import vmap
 
 from functx._core.checks import accumulation_dtype
 from functx._core.modes import full_precision
 from functx._per_sample.layers import Consumers, Use, consumers_in, join, joined_size, uses_of
+from functx._torch.batching import over_first_dim
 from functx._torch.graph import leaf_of
 
 # From a cotangent of the outputs and whether it is the last, to the gradient at each target.
@@ -113,7 +113,8 @@ def rows_of(
         if size == 1:
             rows = tensors(torch.ones(real.shape, **like))
         elif vectorize:
-            rows = vmap(tensors)(torch.eye(size, **like).view(size, *real.shape))
+            basis = torch.eye(size, **like).view(size, *real.shape)
+            rows = list(over_first_dim(lambda seeds: tensors(seeds[0]), [basis]))
         else:
             basis = torch.eye(size, **like).view(size, *real.shape)
             each = [tensors(basis[at], at == size - 1) for at in range(size)]

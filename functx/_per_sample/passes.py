@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.func import vjp, vmap
+from torch.func import vjp
 
 from functx._core import pytree
 from functx._core.pytree import Flat
@@ -16,7 +16,9 @@ from functx._per_sample.inputs import Batch
 from functx._per_sample.job import Job, Outputs, evaluate
 from functx._per_sample.layers import Consumers, consumers_in
 from functx._per_sample.watching import NeedsPortableKernels, Watching, WatchingHooks, WatchingOne
+from functx._torch.batching import over_first_dim
 from functx._torch.graph import leaf_of
+from functx._torch.products import tracking
 from functx._torch.state import storage_id
 from functx._torch.wrappers import is_recorded
 
@@ -58,12 +60,12 @@ def together(task: Task, mode: Watching | None) -> Pass:
     """All samples under `vmap`. There is no `mode` for the compiler."""
     passes = []  # Only tensors can leave `vmap`. The rest is the same for all samples.
 
-    def of_sample(*sample: Tensor) -> tuple[Tensor, ...]:
+    def of_sample(sample: list[Tensor]) -> list[Tensor]:
         own = _compiled(task, sample) if mode is None else _under_vjp(task, sample, mode, True)
         passes.append(([len(block) for block in own.blocks], own.outputs))
-        return own.values, *[x for block in own.blocks for x in block], *own.aux
+        return [own.values, *[x for block in own.blocks for x in block], *own.aux]
 
-    values, *rest = vmap(of_sample, randomness=task.job.randomness or "error")(*task.batch.tensors)
+    values, *rest = over_first_dim(of_sample, task.batch.tensors, task.job.randomness or "error")
     blocks = []
     for count in passes[0][0]:
         blocks.append(rest[:count])
@@ -82,12 +84,17 @@ def alone(task: Task, mode: Watching) -> Pass:
 def _under_vjp(task: Task, sample: Sequence[Tensor], mode: Watching, vectorize: bool) -> Pass:
     seen = []
 
-    def forward(*tracked: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def forward(tracked: list[Tensor]) -> list[Tensor]:
         y, aux, outputs = task.evaluate(tracked, sample, mode)
-        seen.append((y, as_real(y), tracked, outputs))  # As they are here, they hold the graph.
-        return y, aux
+        real = as_real(y)
+        if (
+            mode.wrote_to_a_view
+        ):  # Its backward pass writes into a cotangent, which must be batched.
+            real = real * sample[0].new_ones((), dtype=real.dtype, device=real.device)
+        seen.append((y, real, tracked, outputs))  # As they are here, they hold the graph.
+        return [y, *aux]
 
-    values, _, aux = vjp(forward, *task.params.leaves, has_aux=True)  # type: ignore[misc]
+    values, *aux = tracking(forward, task.params.leaves)
     y, real, tracked, outputs = seen.pop()
     if mode.presumed and (mode.differentiates or is_recorded(values)):
         raise NeedsPortableKernels(mode)

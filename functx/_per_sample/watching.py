@@ -1,5 +1,6 @@
 """What `f` does that its autograd graph does not show: hooks, writes, and branches on values."""
 
+import inspect
 import re
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -15,10 +16,14 @@ from functx._portable import PortableKernels
 from functx._torch.questions import can_read_values
 from functx._torch.running import in_transform, outside_transforms, running_transforms
 from functx._torch.settings import ignoring_warning
-from functx._torch.state import is_packing, written_positions
+from functx._torch.state import is_packing, is_view, written_positions
 from functx._torch.wrappers import batch_levels, whole_batch
 
 _WAYS_TO_HOOK = {Tensor.register_hook, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
+_SHORTCUTS = {
+    ("transformers.masking_utils", f"_ignore_{kind}_mask_sdpa")
+    for kind in ("causal", "bidirectional")
+}
 _IN_PLACE = re.compile(
     r"(?!requires_grad_).*[^_]_|__setitem__"
     r"|__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift)__"
@@ -77,7 +82,7 @@ class Watching(PortableKernels):
     def __init__(self, state: State, portable: bool = True) -> None:
         super().__init__()
         self.state, self.portable = state, portable
-        self.presumed = self.differentiates = False
+        self.presumed = self.differentiates = self.wrote_to_a_view = False
         self.saw_hook = (
             False  # A hook can change a gradient between a layer's result and its weight.
         )
@@ -112,6 +117,8 @@ class Watching(PortableKernels):
         for x in target if isinstance(target, list | tuple) else [target]:
             if self.state.is_outside(x) and can_read_values(x):
                 self.write_outside(x, args)
+            elif isinstance(x, Tensor) and x.requires_grad and is_view(x):
+                self.wrote_to_a_view = True
 
     def write_outside(self, x: Tensor, args: tuple[Any, ...]) -> None:
         """The same for one tensor that `f` may not have made."""
@@ -154,6 +161,8 @@ class WatchingAll(Watching):
         values = whole_batch(condition)
         with outside_transforms():
             flags = (values.flatten() != 0).tolist()
+        if _only_asks_for_a_shortcut():
+            return all(flags)
         at = len(self.taken)
         if at < len(self.expected) and (not self.expected[at]) in flags:
             raise Redrawn(self)
@@ -217,6 +226,22 @@ class WatchingHooks(PortableKernels):
         if func is Tensor.register_hook:
             self.saw_hook = True
         return super().__torch_function__(func, types, args, kwargs)
+
+
+def _only_asks_for_a_shortcut() -> bool:
+    """Whether the condition being decided is Hugging Face's, of whether to leave out a mask.
+
+    No is right for any sample, and is what it answers in a trace. Splitting would run the longest
+    sample of nearly every padded batch on its own.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and (
+        frame.f_globals is globals() or frame.f_code.co_name == "__torch_function__"
+    ):
+        frame = frame.f_back
+    return (
+        frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) in _SHORTCUTS
+    )
 
 
 _Rule = Callable[[Watching, tuple[Any, ...], dict[str, Any]], Any]

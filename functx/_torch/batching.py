@@ -9,13 +9,13 @@ from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesti
 
 
 def over_first_dim(
-    f: Callable[[list[Tensor]], Sequence[Tensor]], inputs: list[Tensor]
+    f: Callable[[list[Tensor]], Sequence[Tensor]], inputs: list[Tensor], randomness: str = "error"
 ) -> Sequence[Tensor]:
     """`vmap(f)(inputs)`, which spends a tenth of a small Jacobian on taking trees apart."""
     if torch.compiler.is_compiling():
-        return torch.vmap(f)(inputs)
+        return torch.vmap(f, randomness=randomness)(inputs)
     lazy_load_decompositions()
     size = inputs[0].shape[0]
-    with vmap_increment_nesting(size, "error") as level:
+    with vmap_increment_nesting(size, randomness) as level:
         results = f([_functorch._add_batch_dim(x, 0, level) for x in inputs])
         return [_functorch._remove_batch_dim(x, level, size, 0) for x in results]

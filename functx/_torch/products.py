@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch._functorch import eager_transforms
 
 
@@ -15,6 +16,20 @@ def vjp_of_first(f: Callable[..., Any], *args: Any) -> Any:
     closes over. `jacrev` lets `f` write to its other arguments, such as a module's buffers.
     """
     return eager_transforms._vjp_with_argnums(f, *args, argnums=0, has_aux=True)
+
+
+def tracking(f: Callable[[list[Tensor]], list[Tensor]], leaves: list[Tensor]) -> list[Tensor]:
+    """The values of `vjp(f, leaves)`, which spends a tenth of a small call on taking trees apart.
+
+    The graph stays on the tensors that `f` gets and makes.
+    """
+    no_hooks = torch.autograd.graph.disable_saved_tensors_hooks(
+        "torch.func's transforms do not support saved tensor hooks, which checkpointing uses"
+    )
+    with no_hooks, eager_transforms.grad_increment_nesting() as level, torch.enable_grad():
+        with eager_transforms.enable_inplace_requires_grad(True):
+            tracked = [_functorch._wrap_for_grad(x, level).requires_grad_() for x in leaves]
+        return [_functorch._unwrap_for_grad(x, level) for x in f(tracked)]
 
 
 def pull_back(outputs: list[Tensor], inputs: list[Tensor], cotangents: list[Tensor]) -> Any:

@@ -25,6 +25,11 @@ def storage_id(x: Tensor) -> int | None:
     return x.untyped_storage()._cdata if torch._C._has_storage(x) else None
 
 
+def is_view(x: Tensor) -> bool:
+    """Whether autograd takes `x` for a view, so that a write to it changes its base's graph."""
+    return x._is_view()
+
+
 def is_packing() -> bool:
     """Whether hooks take the tensors that are saved for backward, as under checkpointing."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -176,7 +176,25 @@ def test_checkpointing(name, reentrant):
     check(model.train(), batch, "refused", seed=1, randomness="same")
 
 
-def test_factors_survive_samples_that_branch_under_autocast():
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_padding_does_not_split_the_batch(name):
+    (model, batch), runs = build(name), []
+    model.register_forward_pre_hook(lambda *_: runs.append(1))
+    clipped_grad(model.eval(), 1.0)(params_of(model), **batch)
+    assert len(runs) == 1
+
+
+def test_fused_attention_gives_way_when_the_result_is_differentiated():
+    model, batch = build("llama")
+    batch = {name: x.repeat(1, 24) for name, x in batch.items()}  # long enough for the kernel
+    check(model.eval(), batch, "vmap")
+    params, embedding = params_of(model), model.get_input_embeddings().weight
+    del params["model.embed_tokens.weight"]
+    clipped_grad(model, 1.0)(params, **batch).norms.sum().backward()
+    assert embedding.grad.any()
+
+
+def test_factors_survive_autocast():
     model, batch = build("bert")
     with torch.autocast("cpu"):
         J = per_sample_linearize(model.eval(), {"loss": None})(params_of(model), **batch)[1]

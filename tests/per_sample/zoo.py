@@ -384,6 +384,14 @@ def in_place_on_its_input():
 
 
 @animal
+def in_place_on_a_view():
+    def f(p, x):
+        return (p["w"] @ x).view(2, 4).relu_().sum(0)[:3]
+
+    return Animal(f, weights(w=(8, 8)), (randn(B, 8),))
+
+
+@animal
 def physics_informed():
     def u(p, x):
         return (p["out"] @ F.linear(F.linear(x, p["w1"]).tanh(), p["w2"]).tanh()).sum()

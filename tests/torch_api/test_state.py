@@ -6,9 +6,11 @@ from torch.func import functional_call, vmap
 from torch.utils.checkpoint import checkpoint
 
 from functx._torch.graph import is_real_cast, leaf_of, matrix_product, saved
+from functx._torch.products import tracking
 from functx._torch.state import (
     buffer_table,
     is_packing,
+    is_view,
     parameter_table,
     storage_id,
     written_positions,
@@ -31,6 +33,7 @@ def test_aliases_share_a_storage_id_and_a_storage_lives_as_long_as_they_do():
     vmap(lambda row: seen.append(storage_id(row)) or row)(x)
     assert seen[0] == storage_id(x) == storage_id(x[1].detach()) != storage_id(x.clone())
     assert storage_id(x.to_sparse()) is None
+    assert (is_view(x[1]), is_view(x)) == (True, False)
     reference, view = weakref.ref(x.untyped_storage()), x[0].detach()
     del x
     assert reference() is not None
@@ -60,3 +63,10 @@ def test_a_matrix_product_is_read_off_its_node():
     assert matrix_product((a * b).grad_fn) is leaf_of((a * b).grad_fn) is None
     assert is_real_cast(a.half().grad_fn)
     assert not is_real_cast(a.cfloat().grad_fn)
+
+
+def test_tracking_leaves_a_graph_and_gives_plain_values():
+    x, ends = torch.tensor(3.0), []
+    (y,) = tracking(lambda leaves: ends.extend([leaves[0] ** 2, *leaves]) or ends[:1], [x])
+    assert (y, torch.autograd.grad(*ends)) == (9, (6,))
+    assert not (x.requires_grad or y.requires_grad)

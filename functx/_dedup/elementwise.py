@@ -19,7 +19,7 @@ from functx._torch.wrappers import derivatives_of, is_batched
 # From the keys, each `[U]`, and the level at which they require grad, to outputs `[U, ...]`.
 Evaluate: TypeAlias = Callable[[list[Tensor], int], list[Tensor]]
 
-_MOST_ENTRIES = 64  # A higher derivative with more entries than this costs more than it saves.
+_MOST_PARTIALS = 64  # A higher derivative with more partials than this costs more than it saves.
 
 
 def under_transforms(
@@ -37,7 +37,7 @@ def under_transforms(
         return found
 
     x = _columns(keys)
-    if order > 1 and x.shape[1] ** order > _MOST_ENTRIES:
+    if order > 1 and x.shape[1] ** order > _MOST_PARTIALS:
         raise NeedsAll(f"{x.shape[1]} keys have too many derivatives of order {order}")
     return [
         _from_table(lift(tables, inverse, x), y) if tables else lift([y], inverse)
@@ -78,10 +78,8 @@ def _columns(keys: Sequence[Tensor]) -> Tensor:
 
 def _from_columns(source: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     """Copies, so that `f` may work in place."""
-    parts = iter(source.T.unbind())
-    keys = [
-        torch.complex(next(parts), next(parts)) if x.is_complex() else next(parts) for x in like
-    ]
+    part = iter(source.T.unbind())
+    keys = [torch.complex(next(part), next(part)) if x.is_complex() else next(part) for x in like]
     return [key.to(x.dtype, copy=True) for key, x in zip(keys, like, strict=True)]
 
 

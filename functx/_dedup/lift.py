@@ -78,7 +78,8 @@ class _Lift(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         x, inverse, ctx.more, *tables = inputs
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, inverse, *tables)
+        kept = [tables[0].new_empty(len(tables[0]), 0)] if x is None else tables  # Just its length.
+        ctx.save_for_backward(x, inverse, *kept)
         ctx.save_for_forward(x, inverse, *tables)
 
     @staticmethod
@@ -112,10 +113,8 @@ def _times_powers(
     if x is None or not may_be_differentiated(x):
         return [cotangent]
     # δ is a lift too, so it is zero at `inf` as well, and raises past the order of the tables.
-    eye = torch.eye(x.shape[1], dtype=x.dtype, device=x.device).view(1, -1)
-    identity = [
-        eye if n == 1 else eye.new_zeros(1, x.shape[1] ** (n + 1)) for n in range(len(tables))
-    ]
+    k, eye = x.shape[1], torch.eye(x.shape[1], dtype=x.dtype, device=x.device).view(1, -1)
+    identity = [eye if n == 1 else eye.new_zeros(1, k ** (n + 1)) for n in range(len(tables))]
     delta = lift(identity, torch.zeros_like(inverse), x)[:, None]
     if len(tables) == 1:
         return [cotangent + delta.sum(2)]

@@ -50,9 +50,8 @@ def sum_rows(values: Tensor, inverse: Tensor, groups: int) -> Tensor:
             total.index_add_(0, positions, block.to(wide))
         return total
     if values.ndim == 1 or is_traced():  # The compiler mixes the examples of a batched `index_add`.
-        return total.scatter_add(
-            0, per_row(inverse.long(), values).expand_as(values), values.to(wide)
-        )
+        index = per_row(inverse.long(), values).expand_as(values)
+        return total.scatter_add(0, index, values.to(wide))
     return total.index_add(0, inverse, values.to(wide))
 
 

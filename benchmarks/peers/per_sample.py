@@ -187,17 +187,16 @@ def clipping(model: nn.Module, batch: Batch, losses: Callable, modes: dict[str, 
     }
 
 
-def logits_of(model: nn.Module, batch: Batch) -> Tensor:
-    """Opacus needs the positions to have the batch dim, which a Hugging Face model leaves out."""
+def logits_of(model: nn.Module, batch: Batch, **more: Tensor) -> Tensor:
+    """Opacus needs the ids of every embedding to be contiguous, and to have the batch dim."""
     ids = batch["input_ids"]
-    positions = torch.arange(ids.shape[1]).expand_as(ids)
-    return model(
-        input_ids=ids, attention_mask=batch["attention_mask"], position_ids=positions
-    ).logits
+    positions = torch.arange(ids.shape[1]).repeat(len(ids), 1)
+    return model(ids, attention_mask=batch["attention_mask"], position_ids=positions, **more).logits
 
 
 def class_losses(model: nn.Module, batch: Batch) -> Tensor:
-    return F.cross_entropy(logits_of(model, batch), batch["labels"], reduction="none")
+    logits = logits_of(model, batch, token_type_ids=torch.zeros_like(batch["input_ids"]))
+    return F.cross_entropy(logits, batch["labels"], reduction="none")
 
 
 def token_losses(model: nn.Module, batch: Batch) -> Tensor:

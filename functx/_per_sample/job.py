@@ -33,6 +33,7 @@ class Job(NamedTuple):
     one_output: bool = True  # whether `f` and `mask` must give one tensor
     of_loss: bool = False  # whether that must be a scalar, or the entry "loss" of a mapping
     reduces: bool = False  # whether the result is much smaller than the Jacobian
+    reasons_to_loop: Any = None  # a list of those that earlier calls found in the model itself
 
     def checked(self) -> "Job":
         """The job, unless an argument is bad."""
@@ -41,7 +42,7 @@ class Job(NamedTuple):
             check_mask(self.mask)
         if isinstance(self.f, nn.Module):
             modules.check_batch_first(self.f)
-        return self._replace(chunk_size=check_chunk_size(self.chunk_size))
+        return self._replace(chunk_size=check_chunk_size(self.chunk_size), reasons_to_loop=[])
 
 
 def check_randomness(randomness: str) -> str:

@@ -222,6 +222,8 @@ class EagerCall(Call):
         self.portable = tracked or not self.is_plain
         self.failure: str | None = None
         self.logged: set[int] = set()
+        if self.is_plain and job.reasons_to_loop:
+            self._loop_because(job.reasons_to_loop[0])
 
     def warnings(self) -> list[str]:
         """What the user should know, now that the call has succeeded."""
@@ -279,6 +281,7 @@ class EagerCall(Call):
             if isinstance(interruption, Redrawn):
                 return _redrawn(group)
             if isinstance(interruption, LoopIsCheaper):
+                self.job.reasons_to_loop[:] = [interruption.reason]
                 self._loop_because(interruption.reason)
             else:
                 self.portable = True

@@ -132,13 +132,13 @@ def _is_sequence(value: object) -> bool:
     return isinstance(value, (tuple, list, range))
 
 
-def entries(dim: Any) -> list[Any]:
+def as_list(dim: Any) -> list[Any]:
     return list(dim) if _is_sequence(dim) else [dim]
 
 
 def resolve_dims(dim: Any, ndim: int, of: str = "the input") -> list[int]:
     """`dim` as a list of different positions in `range(ndim)`."""
-    dims = [resolve_dim(d, ndim, of=of) for d in entries(dim)]
+    dims = [resolve_dim(d, ndim, of=of) for d in as_list(dim)]
     if len(set(dims)) < len(dims):
         raise ValueError(f"dim={dim} names a dim of {of} twice; name each of its {ndim} dims once")
     return dims

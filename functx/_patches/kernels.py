@@ -268,11 +268,16 @@ def _copy_of_patches(x: Tensor, ints: list[int]) -> Tensor:
     return _view(x, axes).clone(memory_format=torch.contiguous_format)
 
 
+def _extract_backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+    wide = cotangent.to(accumulation_dtype(cotangent.dtype))
+    return torch.ops.functx.overlap_add(wide, ctx.ints).to(cotangent.dtype), None
+
+
 define_opaque(
     "extract(Tensor x, SymInt[] axes) -> Tensor",
     _copy_of_patches,
     lambda x, ints: patches_shape(x.shape, _as_axes(ints)),
-    lambda ctx, cotangent: (overlap_add(cotangent, _as_axes(ctx.ints)).to(cotangent.dtype), None),
+    _extract_backward,
     lambda ctx, inputs, output: setattr(ctx, "ints", inputs[1]),
 )
 define_opaque(

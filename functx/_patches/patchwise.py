@@ -17,7 +17,7 @@ from functx._core.checks import (
 )
 from functx._core.chunking import check_chunk_size, chunked
 from functx._patches.canvas import Canvas
-from functx._patches.geometry import Ints, axes_of, check_mode, entries, per_dim
+from functx._patches.geometry import Ints, as_list, axes_of, check_mode, per_dim
 from functx._patches.resolution import Resolutions, Scale, tiled_dims
 from functx._patches.tiling import Piece, Windows, halo_runs, padded_runs, plan
 from functx._patches.windows import check_window
@@ -83,7 +83,7 @@ def patchwise(
     check_callable(f, "patchwise")
     check_mode(padding_mode)
     chunk_size = check_chunk_size(chunk_size)
-    count = len(entries(dim))
+    count = len(as_list(dim))
     sizes, steps = per_dim(size, count, "size"), per_dim(step, count, "step")
     halos = per_dim(halo, count, "halo", minimum=0)
     if count == 0:

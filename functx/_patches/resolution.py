@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from functx._core import pytree
 from functx._core.checks import describe
-from functx._patches.geometry import Ints, entries, one_per_dim, resolve_dims
+from functx._patches.geometry import Ints, as_list, one_per_dim, resolve_dims
 
 Scale: TypeAlias = float | Sequence[float] | Mapping[Any, Any]
 
@@ -72,7 +72,7 @@ def tiled_dims(
 ) -> list[int]:
     """Where `dim` is in the output `name`, which has `shape` for a `window` of these extents."""
     fix = "return a tensor that has those dims"
-    if all(-len(shape) <= d < len(shape) for d in entries(dim)):
+    if all(-len(shape) <= d < len(shape) for d in as_list(dim)):
         dims = resolve_dims(dim, len(shape), of=name)
         got = [shape[d] for d in dims]
         if all(r.allows(w, n) for r, w, n in zip(along, window, got, strict=True)):
@@ -118,7 +118,8 @@ def _resolution(scale: Any, size: int, step: int, halo: int, valid: bool) -> Res
             exact = Fraction(scale).limit_denominator(10**6).denominator
             raise ValueError(
                 f"{name}={length} at scale={scale:g} is {length * scale:g} elements of the output; "
-                f"use a multiple of {exact}, such as {name}={-(-length // exact) * exact}"
+                f"use a multiple of {exact}, such as {name}={-(-length // exact) * exact}, or an "
+                f"exact scale, such as {max(round(length * scale), 1)}/{length}"
             )
         unit = math.gcd(unit, length)
     return Resolution(unit, round(unit * scale), halo if valid else 0)

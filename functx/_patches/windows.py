@@ -9,6 +9,7 @@ from torch import Tensor
 from functx._core.checks import TensorLike, as_tensor, describe
 from functx._core.chunking import chunks
 from functx._core.guards import checked
+from functx._core.memory import check_fits
 from functx._patches.geometry import Axis
 from functx._patches.kernels import crop, overlap_add, take
 from functx._patches.numbers import as_real, factor_dtype
@@ -38,6 +39,8 @@ def weights_of(window: TensorLike | str | None, axes: Sequence[Axis], like: Tens
         message = "window must hold finite weights of at least 0, got {value}"
         return _resampled(checked(weights, bad, weights, message), axes)
     sizes = [axis.size for axis in axes]
+    needed = math.prod(sizes) * factor_dtype(like).itemsize
+    check_fits(needed, like.device, "the weights of a patch", "use a smaller size")
     weights = torch.ones(sizes, dtype=factor_dtype(like), device=like.device)
     for at, size in enumerate(sizes if window else []):
         weights = weights * _profile(window, size, like).view(size, *[1] * (len(axes) - 1 - at))

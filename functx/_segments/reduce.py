@@ -25,6 +25,7 @@ from functx._segments.sums import lengths, summed
 _NAMES = names_for(ids="ids", size="num_segments")
 _REDUCTIONS = ("sum", "mean", "prod", "max", "min", "logsumexp", "var", "std", "argmax", "argmin")
 _ORDERINGS = ("max", "min", "argmax", "argmin")
+_TOP_BIT = -(2**63)  # With it flipped, the bits of unsigned numbers have their order as int64.
 
 
 def segment_reduce(
@@ -87,18 +88,14 @@ def segment_reduce(
     if ignored is not None and reduce not in ("sum", "mean"):  # An ignored NaN must get gradient 0.
         x = x.masked_fill(segments.aligned(ignored, x.ndim), 0)
 
-    if dtype in UNSIGNED and reduce in _ORDERINGS:  # With the top bit flipped, int64 has its order.
-        result = _reduced(x ^ -(2**63), segments, reduce, correction)
-        result = result if reduce.startswith("arg") else result ^ -(2**63)
-    else:
-        result = _reduced(x, segments, reduce, correction)
-    if not (reduce.startswith("arg") or dtype.is_complex):
-        result = cast(result, dtype)
+    result = _reduced(x, segments, reduce, correction, dtype in UNSIGNED)
+    dtype = result.dtype if reduce.startswith("arg") or dtype.is_complex else dtype
     if fill_value is not None:
+        fill = as_fill_value(fill_value, dtype, "use another value, or dtype=")
         least = correction if reduce in ("var", "std") else 0
         empty = moments.too_short(lengths(segments, x.ndim), least)
-        fill = as_fill_value(fill_value, result.dtype, "use another value, or dtype=")
-        result = torch.where(empty, result.new_full((), fill), result)
+        result = torch.where(empty, result.new_full((), fill, dtype=dtype).to(result.dtype), result)
+    result = cast(result, dtype)
     return result if ignored is None else result.narrow(dim, 0, segments.size - 1).contiguous()
 
 
@@ -133,10 +130,16 @@ def segment_softmax(
     return cast(y if data.ndim else y.squeeze(0), data.dtype)
 
 
-def _reduced(x: Tensor, segments: Segments, reduce: str, correction: float) -> Tensor:
+def _reduced(
+    x: Tensor, segments: Segments, reduce: str, correction: float, unsigned: bool
+) -> Tensor:
     if reduce in _ORDERINGS:
-        find = extrema.position if reduce.startswith("arg") else extrema.extreme
-        return find(x, segments, "amax" if reduce.endswith("max") else "amin")
+        which: extrema.Which = "amax" if reduce.endswith("max") else "amin"
+        x = x ^ _TOP_BIT if unsigned else x
+        if reduce.startswith("arg"):
+            return extrema.position(x, segments, which)
+        top = extrema.extreme(x, segments, which)
+        return top ^ _TOP_BIT if unsigned else top
     if reduce in ("var", "std"):
         return (moments.variance if reduce == "var" else moments.deviation)(x, segments, correction)
     if reduce == "logsumexp":

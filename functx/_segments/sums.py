@@ -57,7 +57,15 @@ def _spread_values(y: Tensor, segments: Segments) -> Tensor:
     if segments.ids.ndim > 1 or not is_plain(y):  # A subclass may not support `out`.
         return _gather(y, segments)
     entries = on_huge_pages(y.new_empty(segments.shape(y, segments.length())))
-    return torch.index_select(y.contiguous(), segments.dim, segments.ids, out=entries)
+    ids, threads = segments.ids, torch.get_num_threads()
+    if y.ndim > 1 or not y.is_cpu or threads == 1 or len(ids) < 4 * SMALL * threads:
+        return torch.index_select(y.contiguous(), segments.dim, ids, out=entries)
+    # `index_select` of single numbers runs on one thread, and `gather` on one for each row.
+    even = len(ids) // threads * threads
+    rows = entries[:even].view(threads, -1)
+    torch.gather(y.expand(threads, -1), 1, ids[:even].reshape(rows.shape), out=rows)
+    torch.index_select(y, 0, ids[even:], out=entries[even:])
+    return entries
 
 
 def _sum_values(x: Tensor, segments: Segments) -> Tensor:

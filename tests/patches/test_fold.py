@@ -141,6 +141,7 @@ def test_hopeless_sizes_are_refused():
         lambda: unfold(x, 0, 2, padding=10**12, padding_mode="reflect"),
         lambda: torch.func.jvp(lambda x: unfold(x, 0, 10**6, padding=10**6), (x,), (x,)),
         lambda: patch_counts((10**7, 10**7), (0, 1), 2),
+        lambda: patchwise(torch.sin, (0, 1), (10**12, 4), 2, halo=1)(torch.ones(9, 9)),
         lambda: patch_counts((6,), 0, 2, padding=10**12),
         lambda: patchwise(torch.sin, (0, 1), 1000)(torch.ones(1, 1).expand(4000, 4000)),
     ):

@@ -155,6 +155,18 @@ def test_ids_are_read_once_where_the_kernel_checks_them():
     assert not {"aminmax", "lt", "item"} & set(ran)
 
 
+def test_the_backward_pass_is_shared_among_threads():
+    ids, cotangent = torch.randint(7, (2**17 + 2,)), randn(7)
+    weights = randn(len(ids)).requires_grad_()
+    torch.set_num_threads(3)
+    try:
+        with operators_run() as ran:
+            (got,) = torch.autograd.grad(bincount(ids, weights), weights, cotangent)
+    finally:
+        torch.set_num_threads(1)
+    assert torch.equal(got, cotangent[ids]) and "gather" in ran
+
+
 def test_a_bad_id_is_refused_when_compiled():
     torch.compiler.reset()
     f = torch.compile(vmap(lambda i: bincount(i, length=3)), fullgraph=True, backend="aot_eager")

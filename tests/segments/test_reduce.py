@@ -306,7 +306,8 @@ def test_a_captured_graph_has_second_derivatives_and_takes_other_shapes(reduce):
         assert_close(curvature(compiled, x), curvature(oracle, x))
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:Converting a tensor", "ignore:`torch.jit.trace")
 @pytest.mark.parametrize("reduce", ["max", "softmax"])
 def test_a_torchscript_trace_holds_for_other_values(reduce):
     f, oracle = pair(reduce, 4)

@@ -20,7 +20,6 @@ from functx._core.checks import describe
 from functx._torch.intercepting import handlers
 from functx._torch.operators import Operator, name_of, named_arguments, written_arguments
 from functx._torch.running import is_traced, running_transforms
-from functx._torch.state import storage_id
 from functx._torch.substituting import (
     ENDED,
     Substituting,
@@ -32,7 +31,7 @@ from functx._torch.substituting import (
     unseen,
     unwrappings,
 )
-from functx._torch.wrappers import is_batched
+from functx._torch.wrappers import is_batched, storage_id
 
 # A tensor and its substitute have one shape, so asking for that is no read.
 _SHAPE = {getattr(Tensor, name).__get__ for name in ("shape", "ndim")}

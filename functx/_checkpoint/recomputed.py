@@ -26,6 +26,10 @@ from functx._torch.wrappers import is_legacy_batched, is_recorded
 Pure: TypeAlias = Callable[..., tuple[Tensor, ...]]
 
 
+def _this_thread() -> int:
+    return threading.get_ident()
+
+
 class _Recomputed(torch.autograd.Function):
     """`f(*inputs)`. The last `known` of `tensors` are its results, if the caller has them.
 
@@ -42,7 +46,7 @@ class _Recomputed(torch.autograd.Function):
         ctx.f, ctx.known, *tensors = inputs
         ctx.save_for_backward(*tensors[: len(tensors) - ctx.known])
         ctx.save_for_forward(*tensors[: len(tensors) - ctx.known])
-        ctx.thread = threading.get_ident()
+        ctx.thread = uncompiled(_this_thread)()
         ctx.set_materialize_grads(False)  # Zeros would turn an unused output's inf into NaN.
 
     @staticmethod

@@ -14,9 +14,8 @@ from functx._checkpoint.reads import FirstRun, SecondRun, not_repeatable
 from functx._core.checks import describe
 from functx._core.draws import Draw, Draws
 from functx._portable import PortableKernels
-from functx._torch.modules import before_each_module
+from functx._torch.modules import before_each_module, buffer_table
 from functx._torch.settings import eager_stance
-from functx._torch.state import buffer_table
 from functx._torch.substituting import (
     address_of,
     batched_like,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from functx._core.chunking import chunked
 from functx._core.memory import check_fits
-from functx._torch.batching import over_first_dim
+from functx._torch.products import over_first_dim
 from functx._torch.running import in_forward_ad, is_traced
 from functx._torch.wrappers import is_recorded
 

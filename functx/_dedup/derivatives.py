@@ -16,9 +16,8 @@ from functx._core.checks import accumulation_dtype
 from functx._core.devices import product_eps
 from functx._core.modes import full_precision
 from functx._dedup.stops import NeedsAll
-from functx._torch.graph import nodes_below
+from functx._torch.graph import nodes_below, refuses_backward, results_of
 from functx._torch.questions import anywhere
-from functx._torch.reverse import cotangent_dtypes, refuses_backward
 
 _LOSS_SCALES = (2.0**7, 2.0**14, 2.0**21)
 
@@ -148,7 +147,7 @@ def _uneven(table: Tensor) -> Tensor:
 
 
 def _dtypes(table: Tensor) -> set[torch.dtype]:
-    return {dtype for node in nodes_below([table.grad_fn]) for dtype in cotangent_dtypes(node)}
+    return {result.dtype for node in nodes_below([table.grad_fn]) for result in results_of(node)}
 
 
 def _rounding(table: Tensor) -> float:

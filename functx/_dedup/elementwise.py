@@ -13,7 +13,7 @@ from functx._core.modes import full_precision
 from functx._dedup.derivatives import OnDemand, derivatives, reads_other_leaves
 from functx._dedup.lift import lift
 from functx._dedup.stops import NeedsAll
-from functx._torch.reverse import at_new_level
+from functx._torch.recording import at_new_level
 from functx._torch.wrappers import derivatives_of, is_batched
 
 # From the keys, each `[U]`, and the level at which they require grad, to outputs `[U, ...]`.

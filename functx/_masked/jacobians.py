@@ -17,8 +17,9 @@ from functx._masked.masks import Mask
 from functx._masked.restricted import Request, Restricted
 from functx._masked.rows import stacked_rows
 from functx._portable import transformable
-from functx._torch.products import jvp_of_first, vjp_of_first
+from functx._torch.products import jvp_of_first
 from functx._torch.questions import can_read_graph
+from functx._torch.recording import record_all
 
 
 def masked_jacrev(
@@ -107,26 +108,23 @@ def masked_jacfwd(
 def _by_rows(
     request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], chunking: Chunking
 ) -> Tree:
-    f = Restricted(request, args, kwargs, prune=True)
-    ends: dict[str, Any] = {}
+    f, eager = Restricted(request, args, kwargs, prune=True), []
 
-    def noting_ends(leaves: list[Tensor], *args: Any) -> tuple[list[Tensor], list[Tensor]]:
-        ends["inputs"], (ends["outputs"], aux) = leaves, f(leaves, *args)
-        ends["eager"] = can_read_graph()  # also when a graph break has made `vjp` run eagerly
-        return ends["outputs"], aux
+    def forward(leaves: list[Tensor], *args: Any) -> tuple[list[Tensor], list[Tensor]]:
+        eager.append(can_read_graph())  # which it also is if a graph break has ended the trace
+        return f(leaves, *args)
 
-    outputs, _, aux = vjp_of_first(noting_ends, [choice.leaf for choice in f.inputs], *args)
+    call = record_all(forward, [choice.leaf for choice in f.inputs], *args)
+    outputs, columns = call.outputs, [choice.positions for choice in f.inputs]
     check_jacobian_fits(sum([math.prod(choice.shape) for choice in f.inputs]), outputs)
-    columns = [choice.positions for choice in f.inputs]
-    graph = outputs, ends["outputs"], ends["inputs"], columns
-    if ends["eager"]:
-        rows = uncompiled(stacked_rows)(*graph, chunking)
+    if eager[0]:
+        rows = uncompiled(stacked_rows)(outputs, call.ends, call.starts, columns, chunking)
     else:
         from functx._masked.compiled import rows_in_graph
 
-        rows = rows_in_graph(*graph, chunking.size)
+        rows = rows_in_graph(outputs, call.ends, call.starts, columns, chunking.size)
     by_input = [_split(stacked, [y.shape for y in outputs]) for stacked in rows]
-    return f.result(list(zip(*by_input, strict=True)), aux)
+    return f.result(list(zip(*by_input, strict=True)), call.aux)
 
 
 def _by_columns(

@@ -14,8 +14,8 @@ from torch.autograd.graph import GradientEdge, Node
 from functx._core.checks import accumulation_dtype
 from functx._core.modes import full_precision
 from functx._per_sample.layers import Consumers, Use, consumers_in, join, joined_size, uses_of
-from functx._torch.batching import over_first_dim
 from functx._torch.graph import leaf_of
+from functx._torch.products import over_first_dim
 
 # From a cotangent of the outputs and whether it is the last, to the gradient at each target.
 Pull = Callable[[Tensor, bool], Sequence[Tensor | None]]

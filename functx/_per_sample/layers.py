@@ -17,12 +17,11 @@ from torch.autograd.graph import Node
 from functx._patches import unfold
 from functx._per_sample.blocks import cat
 from functx._torch.graph import (
-    is_real_cast,
     matrix_product,
     nodes_below,
     result_shape,
+    results_of,
     saved,
-    saved_dim,
 )
 from functx._torch.wrappers import is_batched
 
@@ -104,7 +103,7 @@ def _flips(node: Node, shape: tuple[int, ...]) -> bool | None:
     wide = [dim for dim, size in enumerate(shape) if size != 1]
     name, order = node.name(), list(range(len(shape)))
     if name == "ToCopyBackward0":  # a cast, as autocast makes
-        return False if is_real_cast(node) else None
+        return False if results_of(node)[0].dtype.is_floating_point else None
     if len(wide) != 2:
         return None
     if name in _RESHAPES:
@@ -113,10 +112,10 @@ def _flips(node: Node, shape: tuple[int, ...]) -> bool | None:
     if name == "TBackward0":
         return True
     if name == "TransposeBackward0":
-        a, b = (saved_dim(saved(node, dim), len(shape)) for dim in ("dim0", "dim1"))
+        a, b = (saved(node, dim) % len(shape) for dim in ("dim0", "dim1"))
         order[a], order[b] = order[b], order[a]
     elif name == "PermuteBackward0":
-        order = [saved_dim(dim, len(shape)) for dim in saved(node, "dims")]
+        order = [dim % len(shape) for dim in saved(node, "dims")]
     else:
         return None
     return order.index(wide[0]) > order.index(wide[1])
@@ -184,7 +183,7 @@ def _lookup(node: Node, position: int, shape: tuple[int, ...], flipped: bool) ->
             return None
         ids, padding = saved(node, "indices"), saved(node, "padding_idx")
     elif node.name() == "IndexSelectBackward0":
-        ids = saved(node, "index") if saved_dim(saved(node, "dim"), 2) == 0 else None
+        ids = saved(node, "index") if saved(node, "dim") % 2 == 0 else None
     else:
         ids, *others = saved(node, "indices")
         ids = None if others else ids

@@ -11,8 +11,7 @@ from torch.func import functional_call
 from functx._core import pytree
 from functx._core.checks import describe
 from functx._core.pytree import Tree
-from functx._torch.modules import mixes_the_batch
-from functx._torch.state import buffer_table, parameter_table
+from functx._torch.modules import buffer_table, mixes_the_batch, parameter_table
 
 _released = threading.Condition()
 _borrowers: dict[nn.Module, int] = {}  # the thread that has swapped each module's parameters

@@ -16,11 +16,9 @@ from functx._per_sample.inputs import Batch
 from functx._per_sample.job import Job, Outputs, evaluate
 from functx._per_sample.layers import Consumers, consumers_in
 from functx._per_sample.watching import NeedsPortableKernels, Watching, WatchingHooks, WatchingOne
-from functx._torch.batching import over_first_dim
 from functx._torch.graph import leaf_of
-from functx._torch.products import tracking
-from functx._torch.state import storage_id
-from functx._torch.wrappers import is_recorded
+from functx._torch.products import over_first_dim, tracking
+from functx._torch.wrappers import is_recorded, storage_id
 
 NEVER = 2**62  # as the size from which to factor
 

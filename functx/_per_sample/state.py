@@ -14,11 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from functx._core.draws import Draw
-from functx._torch.modules import mixes_the_batch
+from functx._torch.modules import buffer_table, mixes_the_batch, parameter_table
 from functx._torch.questions import is_plain
 from functx._torch.running import outside_transforms
-from functx._torch.state import buffer_table, parameter_table, storage_id
-from functx._torch.wrappers import whole_batch
+from functx._torch.wrappers import storage_id, whole_batch
 
 UPDATES_STATISTICS = (
     "f updates running statistics, as BatchNorm does in training mode, which mixes the samples; "

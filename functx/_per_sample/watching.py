@@ -13,11 +13,12 @@ from functx._core.modes import is_autocast
 from functx._per_sample.fused import KEEPS_KERNEL
 from functx._per_sample.state import UPDATES_STATISTICS, WRITES_A_SAMPLE, State
 from functx._portable import PortableKernels
+from functx._torch.operators import written_positions
 from functx._torch.questions import can_read_values
 from functx._torch.running import in_transform, outside_transforms, running_transforms
+from functx._torch.saved import is_packing
 from functx._torch.settings import ignoring_warning
-from functx._torch.state import is_packing, is_view, written_positions
-from functx._torch.wrappers import batch_levels, whole_batch
+from functx._torch.wrappers import batch_levels, is_view, whole_batch
 
 _WAYS_TO_HOOK = {Tensor.register_hook, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
 _SHORTCUTS = {

@@ -9,7 +9,7 @@ from functx._sparse.compression import by_colors
 from functx._sparse.elements import Use, by_elements
 from functx._sparse.pattern import Sparsity
 from functx._sparse.problem import Problem
-from functx._torch.nodes import hooks_so_far
+from functx._torch.hooks import hooks_so_far
 from functx._torch.questions import can_read_values, may_be_differentiated
 from functx._torch.recording import record
 from functx._torch.running import in_transform, is_exporting

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import Node
 
+from functx._torch.operators import unwatched
+from functx._torch.running import outside_transforms
+
 
 def nodes_below(
     roots: Iterable[Node | None], through: Callable[[Node], bool] | None = None
@@ -30,17 +33,12 @@ def saved(node: Node, name: str) -> Any:
     The graph is the only complete record of what was done with a parameter, and these attributes
     are the only way to read it.
     """
-    return getattr(node, f"_saved_{name}")
-
-
-def saved_dim(dim: int, ndim: int) -> int:
-    """A dim that `saved` returned, as a position. Negative ones come back as unsigned numbers."""
-    return (dim - 2**64 if dim >= 2**63 else dim) % ndim
+    return _signed(getattr(node, f"_saved_{name}"))
 
 
 def result_shape(node: Node) -> tuple[int, ...]:
     """The shape of the first result of the operation that `node` differentiates."""
-    return tuple(node._input_metadata[0].shape)
+    return tuple(results_of(node)[0].shape)
 
 
 def running_node() -> Any:
@@ -73,11 +71,41 @@ def matrix_product(node: Node) -> MatrixProduct | None:
     return MatrixProduct(*operands, saved(node, "alpha") if operands[0] else 1)
 
 
-def is_real_cast(node: Node) -> bool:
-    """Whether the copy that `node` differentiates is of a real type."""
-    return node._input_metadata[0].dtype.is_floating_point
-
-
 def leaf_of(node: Node) -> torch.Tensor | None:
     """The leaf whose gradient `node` accumulates, or None for any other node."""
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+
+
+def results_of(node: Node) -> list[Any]:
+    """The `shape`, `dtype` and `device` of each result of the operation that made `node`.
+
+    The results themselves are gone, and nothing public describes them.
+    """
+    return node._input_metadata
+
+
+def argument_of(node: Node, name: str) -> Any:
+    """`saved(node, name)`, or None if there is no such argument.
+
+    A `cat` does not show the `shapes` of its operands, but its backward pass does.
+    """
+    if name == "shapes":
+        with unwatched(), outside_transforms():
+            whole = torch.empty([int(n) for n in results_of(node)[0].shape], device="meta")
+            parts = node(whole)  # type: ignore[operator]
+        return tuple([tuple(x.shape) for x in (parts if isinstance(parts, tuple) else [parts])])
+    return _signed(getattr(node, f"_saved_{name}", None))
+
+
+def _signed(value: Any) -> Any:
+    """Negative integers are stored as unsigned ones."""
+    if isinstance(value, tuple):
+        return tuple([_signed(item) for item in value])
+    if isinstance(value, torch.SymInt):
+        return int(value)
+    return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
+
+
+def refuses_backward(node: Node) -> bool:
+    """Whether `node` is what `once_differentiable` leaves behind, which `autograd.grad` skips."""
+    return node.name() == "torch::autograd::Error"

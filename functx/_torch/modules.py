@@ -1,4 +1,4 @@
-"""Looking at the modules that a function runs."""
+"""Looking at the modules that a function runs, and at their own tables of tensors."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -48,3 +48,13 @@ def before_each_module(inspect: Callable[[nn.Module], None]) -> Iterator[None]:
             del hooks[key]
         else:
             hooks[key] = outer
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The dict that `functional_call` swaps parameters in. `setattr` takes only a `Parameter`."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The same for buffers, with those that are None."""
+    return module._buffers

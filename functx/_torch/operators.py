@@ -69,3 +69,16 @@ def decomposition_of(op: Operator) -> Callable[..., Any] | None:
         return op.decompose
     # The table's entries use `prims` operators, each of which keeps its spelling in `impl_aten`.
     return decomposition_table.get(op) or getattr(op, "impl_aten", None)
+
+
+def written_positions(func: Any) -> list[tuple[int, str]] | None:
+    """The position and name of each argument that an operator of `torch.ops` writes into.
+
+    None for any other function, which has no schema to ask.
+    """
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        func = getattr(func, func.overloads()[0])
+    if not isinstance(func, torch._ops.OpOverload):
+        return None
+    arguments = enumerate(func._schema.arguments)
+    return [(at, a.name) for at, a in arguments if a.alias_info and a.alias_info.is_write]

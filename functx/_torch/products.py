@@ -1,21 +1,13 @@
-"""`vjp` and `jvp` in the forms that `jacrev` and `jacfwd` use."""
+"""Products as `jacrev` and `jacfwd` take them, and `vmap` over lists of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import eager_transforms
-
-
-def vjp_of_first(f: Callable[..., Any], *args: Any) -> Any:
-    """`vjp` with `has_aux`, for the first argument alone.
-
-    The public `vjp` differentiates every argument, and forbids `f` to write to a tensor that it
-    closes over. `jacrev` lets `f` write to its other arguments, such as a module's buffers.
-    """
-    return eager_transforms._vjp_with_argnums(f, *args, argnums=0, has_aux=True)
+from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
 
 
 def tracking(f: Callable[[list[Tensor]], list[Tensor]], leaves: list[Tensor]) -> list[Tensor]:
@@ -40,5 +32,18 @@ def pull_back(outputs: list[Tensor], inputs: list[Tensor], cotangents: list[Tens
 
 
 def jvp_of_first(f: Callable[..., Any], args: tuple[Any, ...], tangent: Any) -> Any:
-    """`jvp` with `has_aux`, for the first argument alone, for the reason of `vjp_of_first`."""
+    """`jvp` with `has_aux`, for the first argument alone, which lets `f` write to the others."""
     return eager_transforms._jvp_with_argnums(f, args, (tangent,), argnums=(0,), has_aux=True)
+
+
+def over_first_dim(
+    f: Callable[[list[Tensor]], Sequence[Tensor]], inputs: list[Tensor], randomness: str = "error"
+) -> Sequence[Tensor]:
+    """`vmap(f)(inputs)`, which spends a tenth of a small Jacobian on taking trees apart."""
+    if torch.compiler.is_compiling():
+        return torch.vmap(f, randomness=randomness)(inputs)
+    lazy_load_decompositions()
+    size = inputs[0].shape[0]
+    with vmap_increment_nesting(size, randomness) as level:
+        results = f([_functorch._add_batch_dim(x, 0, level) for x in inputs])
+        return [_functorch._remove_batch_dim(x, level, size, 0) for x in results]

@@ -1,4 +1,4 @@
-"""`vjp` of one tensor in one tensor, which gives both ends of the graph in place of a closure."""
+"""The forward half of `vjp`, which gives both ends of the graph in place of a closure."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,13 +6,60 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import _functorch
-from torch._functorch.eager_transforms import enable_inplace_requires_grad, grad_increment_nesting
+from torch._functorch import eager_transforms
 
 from functx._torch.products import pull_back
 
 
+class Recording(NamedTuple):
+    """A call at a level of its own, which saw the inputs as `starts` and the outputs as `ends`."""
+
+    outputs: list[Tensor]
+    aux: list[Tensor]
+    starts: list[Tensor]
+    ends: list[Tensor]
+
+
+def record_all(
+    f: Callable[..., tuple[list[Tensor], list[Tensor]]], inputs: list[Tensor], *args: Any
+) -> Recording:
+    """Run `f(inputs, *args)`, which returns outputs and aux, as `jacrev` would.
+
+    The public `vjp` hides the graph, and spends a third of a small call on taking trees apart. It
+    also forbids `f` to write to a tensor that is not differentiated, such as a module's buffer.
+    """
+    if torch.compiler.is_compiling():
+        seen = []
+
+        def noting_the_ends(starts: list[Tensor], *args: Any) -> tuple[list[Tensor], list[Tensor]]:
+            ends, aux = f(starts, *args)
+            seen.extend([starts, ends])
+            return ends, aux
+
+        vjp = eager_transforms._vjp_with_argnums
+        results: Any = vjp(noting_the_ends, inputs, *args, argnums=0, has_aux=True)
+        return Recording(results[0], results[2], seen[0], seen[1])
+
+    no_hooks = torch.autograd.graph.disable_saved_tensors_hooks(
+        "torch.func's transforms do not support saved tensor hooks"
+    )
+    with no_hooks, eager_transforms.grad_increment_nesting() as level, torch.enable_grad():
+        with eager_transforms.enable_inplace_requires_grad(True):
+            starts = [_functorch._wrap_for_grad(x, level).requires_grad_() for x in inputs]
+        ends, aux = f(starts, *[_wrapped(arg, level) for arg in args])
+        outputs, aux = [[_functorch._unwrap_for_grad(y, level) for y in ys] for ys in (ends, aux)]
+    return Recording(outputs, aux, starts, ends)
+
+
+def _wrapped(arg: Any, level: int) -> Any:
+    wrap = (
+        _functorch._wrap_for_grad if isinstance(arg, Tensor) else eager_transforms._wrap_all_tensors
+    )
+    return wrap(arg, level)
+
+
 class Recorded(NamedTuple):
-    """A call at a level of its own. `start` and `end` are `x` and `y` as that level saw them."""
+    """The `Recording` of one tensor `y` in one tensor."""
 
     y: Tensor
     aux: list[Tensor]
@@ -25,27 +72,22 @@ class Recorded(NamedTuple):
 
 
 def record(f: Callable[[Tensor], tuple[Tensor, list[Tensor]]], x: Tensor) -> Recorded:
-    """Run `f`, which returns `y` and `aux`, as `torch.func.vjp` would.
+    """`record_all` of an `f` that takes one tensor, and returns one and aux."""
 
-    That spends a third of a small call on taking trees apart, and hides the graph.
+    def on_lists(starts: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        end, aux = f(starts[0])
+        return [end], aux
+
+    outputs, aux, starts, ends = record_all(on_lists, [x])
+    return Recorded(outputs[0], aux, starts[0], ends[0])
+
+
+def at_new_level(f: Callable[[Tensor, int], Any], x: Tensor) -> Any:
+    """`f(x, level)`, where `x` requires grad at a `level` inside all the running transforms.
+
+    `vjp` opens such a level too, but refuses saved-tensor hooks, which forward mode allows.
     """
-    if torch.compiler.is_compiling():
-        ends = []
-
-        def noting_the_ends(start: Tensor) -> tuple[Tensor, list[Tensor]]:
-            end, aux = f(start)
-            ends.extend([start, end])
-            return end, aux
-
-        results: Any = torch.func.vjp(noting_the_ends, x, has_aux=True)
-        return Recorded(results[0], results[2], ends[0], ends[1])
-
-    no_hooks = torch.autograd.graph.disable_saved_tensors_hooks(
-        "torch.func's transforms do not support saved tensor hooks"
-    )
-    with no_hooks, grad_increment_nesting() as level, torch.enable_grad():
-        with enable_inplace_requires_grad(True):
-            start = _functorch._wrap_for_grad(x, level).requires_grad_()
-        end, aux = f(start)
-        y, *aux = [_functorch._unwrap_for_grad(result, level) for result in (end, *aux)]
-    return Recorded(y, aux, start, end)
+    with eager_transforms.grad_increment_nesting() as level, torch.enable_grad():
+        wrapped = eager_transforms._wrap_all_tensors(x, level)
+        result = f(eager_transforms._create_differentiable(wrapped, level), level)
+        return eager_transforms._undo_create_differentiable(result, level)

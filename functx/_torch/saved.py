@@ -109,3 +109,8 @@ def _names(kind: Any) -> list[str]:
 @cache
 def _names_in_builtin(kind: Any) -> list[str]:
     return [name[len("_raw_saved_") :] for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def is_packing() -> bool:
+    """Whether hooks take the tensors that are saved for backward, as under checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

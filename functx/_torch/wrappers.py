@@ -114,3 +114,17 @@ def is_recorded(x: Tensor) -> bool:
     while not x.requires_grad and _functorch.is_functorch_wrapped_tensor(x):
         x = _functorch.get_unwrapped(x)
     return x.requires_grad
+
+
+def storage_id(x: Tensor) -> int | None:
+    """A number that `x` shares with its aliases while any of them lives, under any wrappers.
+
+    `data_ptr` is the same for all empty tensors, and raises for those that have no storage.
+    """
+    x = torch.func.debug_unwrap(x)
+    return x.untyped_storage()._cdata if torch._C._has_storage(x) else None
+
+
+def is_view(x: Tensor) -> bool:
+    """Whether autograd takes `x` for a view, so that a write to it changes its base's graph."""
+    return x._is_view()

@@ -125,14 +125,3 @@ def test_a_write_through_a_view(masked):
     assert_close(vmap(masked(f, [1, 3]))(xs), wanted)
     if masked is masked_jacrev:  # torch cannot compile `jacfwd` of it.
         assert_close(compiled(vmap(masked(f, [1, 3])), fullgraph=True)(xs), wanted)
-
-
-@both
-@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
-def test_a_graph_break_inside_f(masked):
-    def f(x):
-        torch.compiler.disable(print)(end="")
-        return x.sin()
-
-    x = torch.randn(3, requires_grad=True)
-    assert_close(compiled(masked(f, [0, 2]))(x), x.cos().diag()[[0, 2]])

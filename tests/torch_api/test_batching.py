@@ -5,7 +5,7 @@ import torch
 from torch.func import jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
-from functx._torch.batching import over_first_dim
+from functx._torch.products import over_first_dim
 
 
 def f(tensors):

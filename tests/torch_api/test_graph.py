@@ -3,7 +3,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
-from functx._torch.graph import result_shape, saved, saved_dim
+from functx._torch.graph import result_shape, saved
 from functx._torch.kernels import is_left_aligned, pack_padded, pad_packed, weight_norm
 
 
@@ -17,7 +17,7 @@ def test_nodes_show_their_arguments_and_the_shape_of_their_result():
 
 def test_negative_dims_are_recovered():
     node = torch.ones(2, 3, 4, requires_grad=True).permute(-1, 0, -2).grad_fn
-    assert [saved_dim(dim, 3) for dim in saved(node, "dims")] == [2, 0, 1]
+    assert [dim % 3 for dim in saved(node, "dims")] == [2, 0, 1]
 
 
 def test_stock_code_calls_these_kernels():

@@ -2,7 +2,8 @@
 
 import torch
 
-from functx._torch.nodes import argument_of, hooks_so_far, results_of, stopping_at
+from functx._torch.graph import argument_of, results_of
+from functx._torch.hooks import hooks_so_far, stopping_at
 
 
 def tracked(*shape):

@@ -4,8 +4,8 @@ import torch
 from torch.func import grad, jvp
 from torch.testing import assert_close
 
-from functx._torch.graph import nodes_below
-from functx._torch.reverse import at_new_level, cotangent_dtypes, refuses_backward
+from functx._torch.graph import nodes_below, refuses_backward, results_of
+from functx._torch.recording import at_new_level
 
 X = torch.tensor([0.5, 2.0])
 
@@ -27,7 +27,7 @@ def test_a_new_level_nests_and_allows_saved_tensor_hooks():
 
 def test_nodes_show_the_types_of_their_cotangents():
     y = X.clone().requires_grad_().half().sin().double()
-    dtypes = [cotangent_dtypes(node) for node in nodes_below([y.grad_fn])]
+    dtypes = [[r.dtype for r in results_of(node)] for node in nodes_below([y.grad_fn])]
     assert dtypes == [[torch.float64], [torch.float16], [torch.float16], [torch.float32]]
 
 

@@ -5,16 +5,12 @@ from torch import nn
 from torch.func import functional_call, vmap
 from torch.utils.checkpoint import checkpoint
 
-from functx._torch.graph import is_real_cast, leaf_of, matrix_product, saved
+from functx._torch.graph import leaf_of, matrix_product, saved
+from functx._torch.modules import buffer_table, parameter_table
+from functx._torch.operators import written_positions
 from functx._torch.products import tracking
-from functx._torch.state import (
-    buffer_table,
-    is_packing,
-    is_view,
-    parameter_table,
-    storage_id,
-    written_positions,
-)
+from functx._torch.saved import is_packing
+from functx._torch.wrappers import is_view, storage_id
 
 
 def test_tables_are_what_functional_call_swaps():
@@ -61,8 +57,6 @@ def test_a_matrix_product_is_read_off_its_node():
         assert leaf_of(node.next_functions[product.first][0]) is saved(node, product.left) is a
         assert leaf_of(node.next_functions[product.first + 1][0]) is saved(node, product.right) is b
     assert matrix_product((a * b).grad_fn) is leaf_of((a * b).grad_fn) is None
-    assert is_real_cast(a.half().grad_fn)
-    assert not is_real_cast(a.cfloat().grad_fn)
 
 
 def test_tracking_leaves_a_graph_and_gives_plain_values():

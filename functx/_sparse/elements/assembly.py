@@ -13,7 +13,8 @@ from functx._sparse.compression import CHUNK_NUMBERS, pick
 from functx._sparse.elements.chain import Chain
 from functx._sparse.elements.layout import Layout
 from functx._sparse.elements.reading import Value
-from functx._torch.nodes import results_of, stopping_at
+from functx._torch.graph import results_of
+from functx._torch.hooks import stopping_at
 
 
 def blocks_of(chain: Chain, nodes: list[Node], chunk_size: int | None) -> list[Tensor]:

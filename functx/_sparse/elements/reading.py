@@ -9,8 +9,7 @@ from torch.autograd.graph import Node
 
 from functx._sparse.elements.axes import Shape
 from functx._sparse.elements.rules import RULES, Operand
-from functx._torch.graph import nodes_below
-from functx._torch.nodes import argument_of, results_of
+from functx._torch.graph import argument_of, nodes_below, results_of
 
 # A tensor of the graph: the number of its operation, and which of the results it is.
 Value: TypeAlias = tuple[int, int]

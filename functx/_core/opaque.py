@@ -32,6 +32,8 @@ def define_opaque(
 ) -> None:
     """Define `torch.ops.functx.<name>`, which has the dtype and device of its first argument.
 
+    The compiler's cache on disk does not see `backward`: rename the operator if that changes.
+
     Args:
         schema: Its name and signature.
         kernel: Computes it, in memory of its own.

@@ -45,7 +45,7 @@ class Rule:
     def apply(self, x: Tensor, segments: Segments) -> Tensor:
         if torch.compiler.is_compiling():
             extent = segments.length() if self.per_entry else segments.size
-            return torch.ops.functx.segments(x, self.name, extent, *segments[:4])
+            return torch.ops.functx.segment_rule(x, self.name, extent, *segments[:4])
         if not x.requires_grad:
             return self.value(x, segments)
         if not torch.is_grad_enabled():
@@ -101,12 +101,14 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
     ids, *read = ctx.saved_tensors
-    vjp = torch.ops.functx.segments_vjp if is_traced() else _vjp  # The second is differentiable.
+    vjp = (
+        torch.ops.functx.segment_rule_vjp if is_traced() else _vjp
+    )  # The second is differentiable.
     return vjp(cotangent, ctx.name, ctx.extent, ids, ctx.size, ctx.dim, read), *[None] * 6
 
 
 _SHARED = "Tensor x, str rule, SymInt extent, Tensor ids, SymInt size, int dim"
 define_opaque(
-    f"segments({_SHARED}, str complaint) -> Tensor", _value, _shape, _backward, _setup_context
+    f"segment_rule({_SHARED}, str complaint) -> Tensor", _value, _shape, _backward, _setup_context
 )
-define_opaque(f"segments_vjp({_SHARED}, Tensor[] read) -> Tensor", _vjp, _shape)
+define_opaque(f"segment_rule_vjp({_SHARED}, Tensor[] read) -> Tensor", _vjp, _shape)

@@ -84,3 +84,10 @@ def test_torch_s_private_api_stays_in_one_package():
             if any(map(is_private, names)):
                 found.add(path.parent.relative_to(ROOT).as_posix())
     assert found == {"functx/_torch"}
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_one_transform_uses_another_through_its_init(path):
+    room = path.relative_to(ROOT / "functx").parts[0]
+    entered = set(re.findall(r"(?:from|import) functx\.(\w+)\.", path.read_text()))
+    assert entered <= {room, "_torch", "_core"}

@@ -115,17 +115,16 @@ for features, percent in itertools.product((16, 256), (1, 50, 89)):
     case(title, scales=(1,))(wide)
 
 
-@case("`dedup`: MiniLM, 256 sentences, 20 distinct, forward and backward", target=8, against=PLAIN)
-def dedup_minilm(scale: int) -> Work:
+def minilm(total: int, distinct: int, plain: bool = True) -> Work:
     from transformers import AutoModel, AutoTokenizer
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     model, tokenizer = AutoModel.from_pretrained(name).eval(), AutoTokenizer.from_pretrained(name)
     sentences = [
         f"Order {number} left the warehouse on Monday, but the customer says that it never arrived."
-        for number in range(20 * scale)
+        for number in range(distinct)
     ]
-    picks = torch.randperm(256 * scale) % len(sentences)
+    picks = torch.randperm(total) % len(sentences)
     batch = tokenizer([sentences[i] for i in picks], padding=True, return_tensors="pt")
     cotangent = torch.randn(len(picks), model.config.hidden_size)
 
@@ -141,9 +140,19 @@ def dedup_minilm(scale: int) -> Work:
         gradients = torch.autograd.grad(y, list(model.parameters()), cotangent, allow_unused=True)
         return y.detach(), torch.cat([g.flatten() for g in gradients if g is not None])
 
-    baselines = {PLAIN: lambda: step(pooled(model, batch))} if scale == 1 else {}
+    baselines = {PLAIN: lambda: step(pooled(model, batch))} if plain else {}
     baselines[BY_HAND] = lambda: step(by_hand())
     return Work(lambda: step(pooled(dedup(model, dim=0), batch)), baselines)
+
+
+@case("`dedup`: MiniLM, 256 sentences, 20 distinct, forward and backward", target=8, against=PLAIN)
+def dedup_minilm(scale: int) -> Work:
+    return minilm(256 * scale, 20 * scale, plain=scale == 1)
+
+
+@case("The same, 64 sentences, 48 distinct", scales=(1,))
+def dedup_minilm_few_repeats(scale: int) -> Work:
+    return minilm(64, 48)
 
 
 def with_inverse(x: torch.Tensor, dim: int | None = None) -> Work:

@@ -13,7 +13,9 @@ from tests.portable.cases import CASES
 from tests.portable.stacks import STACKS, Curve, faults, rules_met, true_derivatives
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore:torch.(cholesky|lu_solve|triangular_solve) is deprecated"),
+    pytest.mark.filterwarnings(
+        "ignore:(torch.lu_solve|torch.triangular_solve|at..frobenius_norm) is deprecated"
+    ),
     pytest.mark.filterwarnings("ignore:index_reduce.. is in beta"),
     pytest.mark.filterwarnings("ignore:There is a performance drop"),
 ]

@@ -45,8 +45,9 @@ class _Decomposition(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, dA: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        L, V = ctx.saved_tensors
         with forward_grad_enabled():
-            return _tangents(dA, *ctx.saved_tensors, ctx.hermitian)
+            return _tangents(dA, L, V, ctx.hermitian)
 
     @staticmethod
     def backward(ctx: Any, gL: Tensor, gV: Tensor) -> tuple[Tensor, None, None, None]:

@@ -19,8 +19,11 @@ from functx._portable.rules import (
     widened,
 )
 
+# Older kernels have no second derivative, which plain autograd may ask for later.
+_GRID_FAULT = differentiated if torch.__version__ < "2.13" else beyond_one_reverse_pass
+
 looks_inside(F.embedding_bag, F.max_unpool1d, F.max_unpool2d, F.max_unpool3d, when=differentiated)
-looks_inside(F.grid_sample, when=beyond_one_reverse_pass)
+looks_inside(F.grid_sample, when=_GRID_FAULT)
 
 _BAG_MODES = ("sum", "mean", "max")
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
@@ -69,7 +72,7 @@ def _embedding_bag(
     return ((sums / sizes.clamp(min=1) if _BAG_MODES[mode] == "mean" else sums)[:count],)
 
 
-@differentiates("grid_sampler", "grid_sampler_2d", "grid_sampler_3d", when=beyond_one_reverse_pass)
+@differentiates("grid_sampler", "grid_sampler_2d", "grid_sampler_3d", when=_GRID_FAULT)
 def _grid_sample(
     value: Tensor,
     input: Tensor,

@@ -123,4 +123,5 @@ if hasattr(F, "linear_cross_entropy"):
     @replaces(F.linear_cross_entropy, when=differentiated)
     def _linear_cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
         """The chunked form works out its gradient going forward, and holds it as a constant."""
-        return F.linear_cross_entropy(*args, **{**kwargs, "options": None})
+        kwargs["options"] = None
+        return F.linear_cross_entropy(*args, **kwargs)

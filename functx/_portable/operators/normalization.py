@@ -17,7 +17,7 @@ from functx._portable.rules import differentiated, differentiates, looks_inside,
 looks_inside(F.batch_norm, F.instance_norm, when=differentiated)
 
 
-def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:
+def _standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
     """Sums and scalar factors, because the backward of `mean` or `-` is one more pass over `x`."""
     count = math.prod([x.shape[dim] for dim in dims])
     centred = x + x.sum(dims, keepdim=True) / -count
@@ -135,5 +135,5 @@ def _is_training(*args: Any, **kwargs: Any) -> bool:
 def _native_batch_norm(
     _: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, *args: Any, **kwargs: Any
 ) -> tuple[Tensor]:
-    eps = kwargs.get("eps", kwargs.get("epsilon", args[-1] if args else None))
+    eps = kwargs.get("eps") or kwargs.get("epsilon") or args[-1]
     return (_normalized([0], input, weight, bias, eps),)

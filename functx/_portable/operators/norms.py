@@ -103,7 +103,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
 
 def _deviation_and_mean(
     input: Tensor,
-    dim: Dims = None,
+    dim: Any = None,
     unbiased: bool = True,
     keepdim: bool = False,
     *,

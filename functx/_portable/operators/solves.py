@@ -89,11 +89,6 @@ def _triangular_solve(
     return solution, A.expand_as(value[1])
 
 
-@differentiates("cholesky", when=in_forward_mode)
-def _cholesky(_: Tensor, input: Tensor, upper: bool = False) -> Tensor:
-    return torch.linalg.cholesky(input, upper=upper)
-
-
 @differentiates("cholesky_inverse", when=in_forward_mode)
 def _cholesky_inverse(_: Tensor, input: Tensor, upper: bool = False) -> Tensor:
     identity = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)

@@ -1,6 +1,7 @@
 """Run the benchmarks, each size of each in a process of its own, and print a Markdown table."""
 
 import argparse
+import ctypes
 import importlib
 import json
 import os
@@ -68,12 +69,21 @@ def limit_memory() -> None:
             resource.setrlimit(resource.RLIMIT_AS, (int(0.8 * total), hard))
 
 
+def forbid_huge_pages() -> None:
+    """Have Linux give this process and its children no transparent huge pages."""
+    if sys.platform == "linux":
+        set_thp_disable = 41
+        if ctypes.CDLL(None).prctl(set_thp_disable, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+            sys.exit("this kernel cannot switch huge pages off")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help="run the cases whose names contain one of these")
     parser.add_argument("--quick", action="store_true", help="base size and one thread only")
     parser.add_argument("--scale", type=int, help="run only this multiple of the base size")
     parser.add_argument("--device", default="cpu", type=torch.device, help="such as cuda or mps")
+    parser.add_argument("--no-huge-pages", action="store_true", help="as on macOS or Windows")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     for module in pkgutil.iter_modules(benchmarks.__path__):
@@ -91,6 +101,8 @@ def main() -> int:
     chosen = [name for name in CASES if any(part in name for part in options.names or [""])]
     if not chosen:
         parser.error(f"no case matches {options.names}; there are: {', '.join(CASES)}")
+    if options.no_huge_pages:
+        forbid_huge_pages()
     print(HEADER.format(cores), flush=True)
     failures = 0
     for name in chosen:

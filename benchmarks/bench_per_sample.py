@@ -30,6 +30,8 @@ WIDE = "MLP 784-1024-1024-10, 256 samples"
 MINILM = "MiniLM, 16×64 padded tokens"
 GPT2 = "distilgpt2, 8×48 padded tokens"
 STEP = "an ordinary forward and backward pass"
+KERNEL, NORMS = "that `J`, then `J @ J.T`", "the norm of that `J`"
+FACTORS = "factors derived by hand for this MLP"
 
 Batch = dict[str, torch.Tensor]
 
@@ -85,11 +87,11 @@ def kernel_work(model: nn.Module, x: torch.Tensor) -> Work:
     def gram(J):
         return (J[:, 0] @ J[:, 0].T)[:, None, :, None]
 
-    return work(model, x, ntk(model), "that `J`, then `J @ J.T`", gram)
+    return work(model, x, ntk(model), KERNEL, gram)
 
 
 def norms_work(model: nn.Module, x: torch.Tensor) -> Work:
-    return work(model, x, per_sample_norms(model), "the norm of that `J`", lambda J: J.norm(dim=-1))
+    return work(model, x, per_sample_norms(model), NORMS, lambda J: J.norm(dim=-1))
 
 
 @case(f"`per_sample_jacrev(flat=True)`: {MLP}", target=1.5)
@@ -99,14 +101,39 @@ def per_sample_flat(scale: int) -> Work:
     return work(model, x, flat, "`vmap(jacrev)` then `cat`", lambda J: J)
 
 
-@case(f"`ntk`: {MLP}", target=30)
+def factors_by_hand(model: nn.Sequential, x: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
+    """Each linear layer's input and the cotangent of its output, for an MLP with one output."""
+    inputs, outputs = [], []
+    for layer in model:
+        before, x = x, layer(x)
+        if isinstance(layer, nn.Linear):
+            inputs.append(before.detach())
+            outputs.append(x)
+    return list(zip(inputs, torch.autograd.grad(x.sum(), outputs), strict=True))
+
+
+@case(f"`ntk`: {MLP}", target=30, against=KERNEL)
 def per_sample_ntk_mlp(scale: int) -> Work:
-    return kernel_work(*mlp(scale))
+    def by_factors():
+        terms = [(a @ a.T + 1) * (g @ g.T) for a, g in factors_by_hand(model, x)]
+        return sum(terms)[:, None, :, None]
+
+    model, x = mlp(scale)
+    job = kernel_work(model, x)
+    job.baselines[FACTORS] = by_factors
+    return job
 
 
-@case(f"`per_sample_norms`: {MLP}", target=10)
+@case(f"`per_sample_norms`: {MLP}", target=10, against=NORMS)
 def per_sample_norms_mlp(scale: int) -> Work:
-    return norms_work(*mlp(scale))
+    def by_factors():
+        pairs = factors_by_hand(model, x)
+        return sum((a.square().sum(1) + 1) * g.square().sum(1) for a, g in pairs).sqrt()[:, None]
+
+    model, x = mlp(scale)
+    job = norms_work(model, x)
+    job.baselines[FACTORS] = by_factors
+    return job
 
 
 @case(f"`ntk`: {CNN}", target=1)

@@ -4,11 +4,13 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch.func import hessian, jacfwd, jacrev
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 from benchmarks import meshes
 from benchmarks.harness import Work, case
 from functx import hessian_sparsity, jacobian_sparsity, sparse_hessian, sparse_jacobian
+
+DENSE, BY_HAND = "the dense matrix", "products coloured by hand"
 
 
 def bratu(u):
@@ -32,13 +34,23 @@ def entries_of(dense, pattern):
     return lambda: dense().view(pattern.shape)[rows, columns]
 
 
-@case("Sparse Jacobian: Bratu residual on 64×64, pattern known, checked", target=100)
+def colored_by_hand(product, colors, pattern):
+    """The side that knows a colouring: one product for each colour, and a gather. It has no check."""
+    seeds = F.one_hot(colors).movedim(-1, 0).float()
+    rows, columns = (torch.tensor(index).long() for index in pattern.to_scipy().tocoo().coords)
+    at = colors.flatten()[columns] * pattern.shape[0] + rows
+    return lambda: vmap(product)(seeds).flatten()[at]
+
+
+@case("Sparse Jacobian: Bratu residual on 64×64, pattern known, checked", target=100, against=DENSE)
 def sparse_bratu(scale: int) -> Work:
     u = grid(64, scale)
     pattern = jacobian_sparsity(bratu)(u)
     jacobian = sparse_jacobian(bratu, pattern)
-    dense = {"dense `jacrev`": entries_of(lambda: jacrev(bratu)(u), pattern)} if scale == 1 else {}
-    return Work(lambda: jacobian(u).values, dense, note=f"{pattern.num_colors} colours")
+    baselines = {DENSE: entries_of(lambda: jacrev(bratu)(u), pattern)} if scale == 1 else {}
+    colors = (torch.arange(len(u))[:, None] + 2 * torch.arange(len(u))) % 5
+    baselines[BY_HAND] = colored_by_hand(lambda v: jvp(bratu, (u,), (v,))[1], colors, pattern)
+    return Work(lambda: jacobian(u).values, baselines, note=f"{pattern.num_colors} colours")
 
 
 @case("Detection and colouring: Bratu residual on 316×316", target=1 / 20)
@@ -54,13 +66,16 @@ def rosenbrock_hessian(scale: int, known: bool) -> Work:
     x = torch.rand(2000 * scale)
     pattern = hessian_sparsity(rosenbrock)(x)
     sparse = sparse_hessian(rosenbrock, pattern if known else None)
-    dense = {}
-    if scale == 1:
-        dense["dense `hessian`"] = entries_of(lambda: hessian(rosenbrock)(x), pattern)
-    return Work(lambda: sparse(x).values, dense, note=f"{pattern.num_colors} colours")
+    baselines = {DENSE: entries_of(lambda: hessian(rosenbrock)(x), pattern)} if scale == 1 else {}
+    if known:
+        colors, gradient = torch.arange(len(x)) % 3, grad(rosenbrock)
+        baselines[BY_HAND] = colored_by_hand(lambda v: vjp(gradient, x)[1](v)[0], colors, pattern)
+    return Work(lambda: sparse(x).values, baselines, note=f"{pattern.num_colors} colours")
 
 
-@case("Sparse Hessian: chained Rosenbrock of 2,000, pattern known, checked", target=20)
+@case(
+    "Sparse Hessian: chained Rosenbrock of 2,000, pattern known, checked", target=20, against=DENSE
+)
 def sparse_rosenbrock(scale: int) -> Work:
     return rosenbrock_hessian(scale, known=True)
 

@@ -22,7 +22,8 @@ TOPICS = {
     "patches": "Patches",
     "trees": "Trees",
 }
-PACKAGES = "torch jax asdex torchjd opacus backpack-for-pytorch torch-geometric unfoldNd optree"
+PACKAGES = "torch jax asdex torchjd opacus backpack-for-pytorch torch-geometric unfoldNd"
+PACKAGES += " monai optree"
 HEADER = """\
 | Work | Library | Time | First call | functx is | Compiled, it is |
 |---|---|--:|--:|---|---|"""

@@ -35,7 +35,7 @@ def entries_of(dense, pattern):
 
 
 def colored_by_hand(product, colors, pattern):
-    """The side that knows a colouring: one product for each colour, and a gather. It has no check."""
+    """The side that knows a colouring: a product for each colour and a gather, unchecked."""
     seeds = F.one_hot(colors).movedim(-1, 0).float()
     rows, columns = (torch.tensor(index).long() for index in pattern.to_scipy().tocoo().coords)
     at = colors.flatten()[columns] * pattern.shape[0] + rows

@@ -12,6 +12,13 @@ demo: $(VENV)/.base
 test: lint docs wheel-check
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
+# The core, every docstring, and the transforms against a loop of `.backward()`.
+QUICK := functx tests/core tests/torch_api tests/programs tests/test_package.py tests/test_stored.py \
+	tests/test_harness.py tests/test_threads.py tests/test_simulated.py
+
+quick: lint
+	$(BIN)/pytest $(PARALLEL) $(QUICK)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -297,15 +297,15 @@ def per_sample_clip_lora_gpt2(_: int) -> Work:
 
 
 @case(
-    "`clipped_grad` with `chunk_size=256`: that MLP on 2,560 samples",
-    memory_target=1.5,
+    "`clipped_grad` with `chunk_size=256`: that MLP on 5,120 samples",
+    memory_target=1.1,
     scales=(1,),
 )
 def per_sample_clip_chunks(_: int) -> Work:
-    model, batch = wide_mlp(2560)
+    model, batch = wide_mlp(5120)
     params, clipped = params_of(model), clipped_grad(model, 1.0, chunk_size=256)
-    first = {name: x[:256] for name, x in batch.items()}
-    baselines = {"the same on 256 samples": lambda: clipped(params, **first)}
+    first = {name: x[:512] for name, x in batch.items()}
+    baselines = {"the same on 512 samples": lambda: clipped(params, **first)}
     return Work(lambda: clipped(params, **batch), baselines, tolerance=None)
 
 

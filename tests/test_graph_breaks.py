@@ -19,11 +19,12 @@ def total(x):
     return f(x).sum()
 
 
+KERNEL = fx.ntk(lambda p, scale: total(p * scale))
 CALLS = {
     "checkpoint": torch.func.grad(fx.checkpoint(total)),
     "masked_jacfwd": fx.masked_jacfwd(f, [0, 2]),
     "masked_jacrev": fx.masked_jacrev(f, [0, 2]),
-    "ntk": lambda x: fx.ntk(lambda p, scale: total(p * scale))(x, X),
+    "ntk": lambda x: KERNEL(x, X),
     "sparse_hessian": lambda x: fx.sparse_hessian(total, DIAGONAL, check=False)(x).values,
     "sparse_jacobian": lambda x: fx.sparse_jacobian(f, DIAGONAL, check=False)(x).values,
 }

@@ -17,7 +17,8 @@ from functx._per_sample.job import Job, Outputs, evaluate
 from functx._per_sample.layers import Consumers, consumers_in
 from functx._per_sample.watching import NeedsPortableKernels, Watching, WatchingHooks, WatchingOne
 from functx._torch.graph import leaf_of
-from functx._torch.products import over_first_dim, tracking
+from functx._torch.products import over_first_dim
+from functx._torch.recording import record_all
 from functx._torch.wrappers import is_recorded, storage_id
 
 NEVER = 2**62  # as the size from which to factor
@@ -82,18 +83,16 @@ def alone(task: Task, mode: Watching) -> Pass:
 def _under_vjp(task: Task, sample: Sequence[Tensor], mode: Watching, vectorize: bool) -> Pass:
     seen = []
 
-    def forward(tracked: list[Tensor]) -> list[Tensor]:
+    def forward(tracked: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         y, aux, outputs = task.evaluate(tracked, sample, mode)
         real = as_real(y)
-        if (
-            mode.wrote_to_a_view
-        ):  # Its backward pass writes into a cotangent, which must be batched.
+        if mode.wrote_to_a_view:  # Its backward pass writes into a cotangent: batch that.
             real = real * sample[0].new_ones((), dtype=real.dtype, device=real.device)
-        seen.append((y, real, tracked, outputs))  # As they are here, they hold the graph.
-        return [y, *aux]
+        seen.append((real, outputs))  # As it is here, `real` holds the graph.
+        return [y], aux
 
-    values, *aux = tracking(forward, task.params.leaves)
-    y, real, tracked, outputs = seen.pop()
+    (values,), aux, tracked, (y,) = record_all(forward, task.params.leaves)
+    real, outputs = seen.pop()
     if mode.presumed and (mode.differentiates or is_recorded(values)):
         raise NeedsPortableKernels(mode)
     plan = _approved_plan(task, y, tracked, outputs, may_factor=not mode.saw_hook)

@@ -10,20 +10,6 @@ from torch._functorch import eager_transforms
 from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
 
 
-def tracking(f: Callable[[list[Tensor]], list[Tensor]], leaves: list[Tensor]) -> list[Tensor]:
-    """The values of `vjp(f, leaves)`, which spends a tenth of a small call on taking trees apart.
-
-    The graph stays on the tensors that `f` gets and makes.
-    """
-    no_hooks = torch.autograd.graph.disable_saved_tensors_hooks(
-        "torch.func's transforms do not support saved tensor hooks, which checkpointing uses"
-    )
-    with no_hooks, eager_transforms.grad_increment_nesting() as level, torch.enable_grad():
-        with eager_transforms.enable_inplace_requires_grad(True):
-            tracked = [_functorch._wrap_for_grad(x, level).requires_grad_() for x in leaves]
-        return [_functorch._unwrap_for_grad(x, level) for x in f(tracked)]
-
-
 def pull_back(outputs: list[Tensor], inputs: list[Tensor], cotangents: list[Tensor]) -> Any:
     """What the function that `vjp` returns does, for where a closure cannot be passed."""
     return eager_transforms._autograd_grad(

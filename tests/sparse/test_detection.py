@@ -45,11 +45,13 @@ def test_other_arguments_are_fixed():
     assert found.nonzero().tolist() == [[0, 3], [2, 0]]
 
 
-@pytest.mark.parametrize(
-    "prepare", [lambda layer: layer, torch.jit.script], ids=["eager", "script"]
-)
-def test_weights_in_training_are_not_fixed(prepare):
-    layer = prepare(nn.Linear(4, 4).double())
+torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has dropped it")
+
+
+@pytest.mark.parametrize("scripted", [False, pytest.param(True, marks=torchscript)])
+def test_weights_in_training_are_not_fixed(scripted):
+    layer = nn.Linear(4, 4).double()
+    layer = torch.jit.script(layer) if scripted else layer
     nn.init.zeros_(layer.weight)
     assert pattern_of(layer).all()
     with torch.no_grad():
@@ -69,6 +71,7 @@ def test_a_derivative_with_respect_to_a_zero_is_kept(outer):
     )
 
 
+@torchscript
 @pytest.mark.parametrize("outer", [jacrev, jacfwd])
 def test_a_derivative_with_respect_to_a_zero_is_kept_in_torchscript(outer):
     def product(p, x):

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
@@ -69,6 +70,7 @@ def test_the_examples_and_levels_of_nested_vmaps():
     assert (examples_of(X), batch_levels(X)) == (1, set())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="jacfwd itself fails in inference mode")
 def test_an_inference_tensor_is_not_asked_for_its_tangent():
     with torch.inference_mode():
         assert seen(may_be_differentiated, lambda f: torch.func.jacfwd(f)(X + 0))

@@ -8,7 +8,6 @@ from torch.utils.checkpoint import checkpoint
 from functx._torch.graph import leaf_of, matrix_product, saved
 from functx._torch.modules import buffer_table, parameter_table
 from functx._torch.operators import written_positions
-from functx._torch.products import tracking
 from functx._torch.saved import is_packing
 from functx._torch.wrappers import is_view, storage_id
 
@@ -57,10 +56,3 @@ def test_a_matrix_product_is_read_off_its_node():
         assert leaf_of(node.next_functions[product.first][0]) is saved(node, product.left) is a
         assert leaf_of(node.next_functions[product.first + 1][0]) is saved(node, product.right) is b
     assert matrix_product((a * b).grad_fn) is leaf_of((a * b).grad_fn) is None
-
-
-def test_tracking_leaves_a_graph_and_gives_plain_values():
-    x, ends = torch.tensor(3.0), []
-    (y,) = tracking(lambda leaves: ends.extend([leaves[0] ** 2, *leaves]) or ends[:1], [x])
-    assert (y, torch.autograd.grad(*ends)) == (9, (6,))
-    assert not (x.requires_grad or y.requires_grad)

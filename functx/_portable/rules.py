@@ -18,7 +18,7 @@ from torch import Tensor
 from functx._core.casting import cast
 from functx._core.checks import accumulation_dtype, is_inexact
 from functx._core.modes import full_precision
-from functx._torch.forward_mode import in_forward_pass
+from functx._torch.constants import in_forward_pass
 from functx._torch.questions import may_be_differentiated
 from functx._torch.running import in_transform
 from functx._torch.spellings import body_of, spellings

@@ -13,7 +13,7 @@ def spellings(name: str) -> list[Callable[..., Any]]:
     All take their arguments in one order. Many are reached only through a public function in
     Python, and some have no public name. Empty if this torch has no such operator.
     """
-    homes = (torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn, torch._C._linalg)
+    homes = (torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn, torch._C._linalg)  # type: ignore[attr-defined]
     found = [getattr(home, name) for home in homes if hasattr(home, name)]
     if (packet := getattr(torch.ops.aten, name, None)) is not None:
         overloads = [getattr(packet, overload) for overload in packet.overloads()]

@@ -1,6 +1,6 @@
 import torch
 
-from functx._torch.forward_mode import in_forward_pass
+from functx._torch.constants import in_forward_pass
 
 
 def test_the_compiler_asks_each_time():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from functx._portable.operators.solves import solve
 from functx._portable.rules import differentiates
-from functx._torch.forward_mode import in_forward_pass
+from functx._torch.constants import in_forward_pass
 from functx._torch.running import forward_grad_enabled, running_transforms
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from functx._portable.rules import always, differentiates, in_forward_mode, looks_inside, replaces
-from functx._torch.forward_mode import in_forward_pass
+from functx._torch.constants import in_forward_pass
 
 Dims: TypeAlias = int | Sequence[int] | None
 

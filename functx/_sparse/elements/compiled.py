@@ -39,7 +39,7 @@ def _verdict(y: Tensor, x: Tensor, colors: int, nnz: int, check: bool) -> Tensor
     """A tensor that is empty unless elements pay. The front end can branch on its shape."""
     recording = read(y, x)
     pays = recording is not None and elements_pay(
-        Chain(recording.outline), colors, nnz, check, "compiled"
+        Chain(recording.outline), int(colors), int(nnz), check, "compiled"
     )
     return torch.empty(int(pays))
 

@@ -102,6 +102,7 @@ def test_detection_stays_tight(name):
         *("embedding_bag, max", "norm"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:at..frobenius_norm is deprecated")
 def test_rules_can_be_traced(name):
     f, x = of_first_argument(name)
     g = transformable(lambda x: (f(x)[1] if name == "slogdet" else f(x)).abs().sum())

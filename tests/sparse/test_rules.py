@@ -236,6 +236,7 @@ CASES = {
     "max_pool1d": (LINE, lambda x: F.max_pool1d(x, 2, 1, 1, dilation=2)),
     "max_pool2d": (IMAGE, lambda x: F.max_pool2d(x, 2, ceil_mode=True)),
     "max_pool3d": (VOLUME, lambda x: F.max_pool3d(x, (2, 1, 2))),
+    "nearest, doubled": (IMAGE, lambda x: F.interpolate(x, scale_factor=2)),
     "adaptive 2-d": (IMAGE, lambda x: (F.adaptive_avg_pool2d(x, 3), F.adaptive_max_pool2d(x, 4))),
     "adaptive 3-d": (VOLUME, lambda x: (F.adaptive_avg_pool3d(x, 2), F.adaptive_max_pool3d(x, 3))),
     **{
@@ -358,10 +359,19 @@ def test_nearest_holds_where_torch_s_two_kernels_round_apart(mode, dtype, shape,
     def f(x):
         return F.interpolate(x.view(1, 1, *shape), mode=mode, **options).flatten()
 
+    def bare_kernel(x):
+        """`transformable` mends `F.interpolate`, but leaves this its own backward kernel."""
+        name = "upsample_nearest" if mode == "nearest" else "_upsample_nearest_exact"
+        size, scale = options.get("size"), options.get("scale_factor")
+        size, scales = [size] if isinstance(size, int) else size, scale and [scale] * len(shape)
+        kernel = getattr(torch.ops.aten, f"{name}{len(shape)}d").vec
+        return kernel(x.view(1, 1, *shape), size, scales).flatten()
+
     x = torch.randn(shape, dtype=dtype).flatten()
     forward = torch.stack([f(unit) for unit in torch.eye(len(x), dtype=dtype)], 1)
-    backward = dense_jacobian(f, x)
-    found, wanted = jacobian_sparsity(f)(x).to_dense(), (forward != 0) | (backward != 0)
+    assert_close(sparse_jacobian(f)(x).to_dense(), forward)
+    backward = dense_jacobian(bare_kernel, x)
+    found, wanted = jacobian_sparsity(bare_kernel)(x).to_dense(), (forward != 0) | (backward != 0)
     assert found[wanted].all()
     assert found.equal(wanted) or len(shape) > 1  # Each dim may round either way.
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from functx._core.devices import widest_float
+from functx._core.checks import accumulation_dtype
 from functx._portable.rules import (
     always,
     beyond_one_reverse_pass,
@@ -144,8 +144,11 @@ def _is_nearest_and_uneven(
 
 @differentiates(F.interpolate, when=differentiated, only=_is_nearest_and_uneven)
 def _nearest(_: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """At some sizes the backward kernel rounds to other pixels than the forward one."""
-    extents = input.shape[2:]
-    pixels = torch.arange(math.prod(extents), dtype=widest_float(input.device), device=input.device)
-    sources = F.interpolate(pixels.view(1, 1, *extents), *args, **kwargs)
-    return input.flatten(2)[..., sources.flatten().long()]
+    """At some sizes the backward kernel rounds to other pixels than the forward one.
+
+    The rounding also follows the dtype, so the coordinates are interpolated in that of the input.
+    """
+    like = {"dtype": accumulation_dtype(input.dtype), "device": input.device}
+    grid = torch.meshgrid([torch.arange(n, **like) for n in input.shape[2:]], indexing="ij")  # type: ignore[call-overload]
+    sources = F.interpolate(torch.stack(grid)[None], *args, **kwargs)[0].long()
+    return input[:, :, *sources.unbind()]

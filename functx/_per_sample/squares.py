@@ -90,7 +90,7 @@ def _expanded_and_guarded(
     blocks: Sequence[Block], per_block: bool
 ) -> tuple[list[Tensor | None], list[Block]]:
     factors = [block[0].right for block in blocks if isinstance(block, list)]
-    can_check = bool(factors) and can_read_values(*factors)
+    can_check = len(factors) > 0 and can_read_values(*factors)
     blocks = list(blocks) if can_check else [_guarded_blindly(block) for block in blocks]
     squares: list[Tensor | None] = []
     expansions = {}

@@ -28,7 +28,7 @@ def layers(x: Tensor) -> Iterator[tuple[Transform, Tensor]]:
 
 def is_batched(x: Tensor) -> bool:
     """Whether any running `vmap` batches `x`."""
-    return bool(batch_levels(x))
+    return len(batch_levels(x)) > 0
 
 
 @of_substitute

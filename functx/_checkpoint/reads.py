@@ -17,6 +17,7 @@ from torch.func import debug_unwrap
 from torch.nn.parameter import is_lazy
 
 from functx._core.checks import describe
+from functx._torch.constants import only_inlined
 from functx._torch.intercepting import handlers
 from functx._torch.operators import Operator, name_of, named_arguments, written_arguments
 from functx._torch.running import is_traced, running_transforms
@@ -69,6 +70,7 @@ class Run(Substituting):
         self.lifted: dict[int, Tensor] = {}  # given ones that a call inside a transform wrapped
         self.in_call = False
 
+    @only_inlined
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from functx._core import pytree
 from functx._core.checks import is_inexact
+from functx._torch.constants import only_inlined
 from functx._torch.wrappers import batch_levels, is_recorded, layers
 
 
@@ -31,6 +32,7 @@ class Stops(TorchFunctionMode):
         super().__init__()
         self._merged, self._outgrown, self._own, self._forward = merged, outgrown, own, forward
 
+    @only_inlined
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -27,6 +27,7 @@ from functx._core.log import log_slow_path
 from functx._masked.masks import Choice, Chosen, Mask, choose
 from functx._masked.positions import take
 from functx._masked.recipes import MIN_SAVING, MIN_WIDTH, RULES, Recipe, state_of
+from functx._torch.constants import only_inlined
 from functx._torch.questions import is_plain
 from functx._torch.running import is_traced
 
@@ -75,6 +76,7 @@ class _Recorder(TorchFunctionMode):
         self.noted = WeakIdKeyDictionary()  # tensor -> (recipe, the tensor's state when made)
         self.gave_up = False
 
+    @only_inlined
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

@@ -13,6 +13,7 @@ from functx._core.modes import is_autocast
 from functx._per_sample.fused import KEEPS_KERNEL
 from functx._per_sample.state import UPDATES_STATISTICS, WRITES_A_SAMPLE, State
 from functx._portable import PortableKernels
+from functx._torch.constants import only_inlined
 from functx._torch.operators import written_positions
 from functx._torch.questions import can_read_values
 from functx._torch.running import in_transform, outside_transforms, running_transforms
@@ -88,6 +89,7 @@ class Watching(PortableKernels):
             False  # A hook can change a gradient between a layer's result and its weight.
         )
 
+    @only_inlined
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -221,6 +223,7 @@ class WatchingHooks(PortableKernels):
     def owning(self, sample: list[Tensor]) -> Self:
         return self
 
+    @only_inlined
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

@@ -13,6 +13,7 @@ from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from functx._core.checks import is_inexact
+from functx._torch.constants import only_inlined
 from functx._torch.functions import apply_function, without_own_tangent
 from functx._torch.running import forward_grad_enabled, running_transforms
 from functx._torch.trees import torch_pytree
@@ -50,6 +51,7 @@ def _mending(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _CustomFunctions(TorchFunctionMode):
+    @only_inlined
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

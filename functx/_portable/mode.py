@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from functx._portable.custom_functions import apply_custom_function
 from functx._portable.rules import BODIES, RULES
+from functx._torch.constants import only_inlined
 from functx._torch.functions import apply_function
 
 # The names that torch's functions give their first argument, and those that it takes from NumPy.
@@ -19,6 +20,7 @@ _RENAMED = {"axis": "dim", "keepdims": "keepdim"}
 class PortableKernels(TorchFunctionMode):
     """Applies the rules. The Transformer layers leave their fast path whenever any mode is on."""
 
+    @only_inlined
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

@@ -10,6 +10,7 @@ from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from functx._torch.constants import only_inlined
 from functx._torch.running import in_transform
 from functx._torch.suspended import without_suspended
 from functx._torch.wrappers import whole_batch
@@ -103,6 +104,7 @@ class _EachTensor(TorchFunctionMode):
         super().__init__()
         self._visit = visit
 
+    @only_inlined
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = {name: self._visited(value) for name, value in (kwargs or {}).items()}
         return func(*self._visited(args), **named)

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 
+from functx._torch.constants import only_inlined
+
 _AS_STRIDED = (torch.as_strided, Tensor.as_strided, Tensor.as_strided_)
 
 
@@ -34,6 +36,7 @@ class _Refusing(TorchFunctionMode):
         super().__init__()
         self._copies = copies
 
+    @only_inlined
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

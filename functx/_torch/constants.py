@@ -1,7 +1,9 @@
-"""Work that the compiler does once, while it traces, and leaves out of the graph."""
+"""Marks that tell the compiler how to treat a function, set without loading the compiler."""
 
 from collections.abc import Callable
 from typing import TypeVar
+
+from torch._C._dynamo import eval_frame
 
 from functx._torch.running import in_forward_ad
 
@@ -22,3 +24,13 @@ def while_tracing(method: _F) -> _F:
 def in_forward_pass() -> bool:
     """`in_forward_ad`, asked each time. A trace reads that once, and so misses a later `jvp`."""
     return in_forward_ad()
+
+
+def only_inlined(handler: _F) -> _F:
+    """Keep the compiler from compiling a mode's handler by itself, after a graph break.
+
+    It would not tell two attribute getters apart, and answer `x.dtype` with the last `x.ndim`.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(handler.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return handler

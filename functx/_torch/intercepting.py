@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any, TypeAlias
 
 import torch
-from torch._C._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from functx._torch.constants import only_inlined
 from functx._torch.operators import Operator
 
 Handler: TypeAlias = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
@@ -29,17 +29,12 @@ class _Interceptor(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # Compiled code stays compiled. It still takes its seeds from an operator.
 
+    @only_inlined
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
             if isinstance(op, Operator):
                 return self.handler(op, args, kwargs or {})
             return op(*args, **(kwargs or {}))
-
-
-_SKIP = eval_frame._FrameAction.SKIP
-eval_frame.set_code_exec_strategy(
-    _Interceptor.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
-)
 
 
 @contextmanager

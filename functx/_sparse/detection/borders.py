@@ -15,6 +15,7 @@ from functx._sparse.detection.graph import FIRST_LIVE, VARYING
 from functx._sparse.detection.step import tensors_in
 from functx._sparse.detection.tracer import Tracer
 from functx._sparse.setting import plain_tensors
+from functx._torch.constants import only_inlined
 from functx._torch.graph import nodes_below
 from functx._torch.running import below_autograd
 from functx._torch.wrappers import derivatives_of, layers
@@ -31,6 +32,7 @@ class Borders(TorchFunctionMode):
         super().__init__()
         self._tracer = tracer
 
+    @only_inlined
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

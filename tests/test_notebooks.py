@@ -16,6 +16,7 @@ def outputs(notebook):
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore:`torch.jit.script")  # as in pyproject.toml
     stored = nbformat.read(path, as_version=4)
     fresh = NotebookClient(nbformat.read(path, as_version=4), timeout=600).execute()
     assert path.stat().st_size < 200_000

@@ -389,6 +389,7 @@ def test_grid_sample_at_fixed_points(mode, padding, corners):
     assert_close(jacobian_sparsity(f)(x).to_dense(), dense_jacobian(f, x) != 0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="there it is spelled in gathers, so dense")
 @pytest.mark.parametrize("mode", ["bilinear", "nearest"])
 def test_grid_sample_at_moving_points(mode):
     def f(x):
@@ -412,6 +413,8 @@ def test_every_rule_has_a_case(monkeypatch):
     for shape, f in CASES.values():
         jacobian_sparsity(f)(point(*shape))
     unused = {rule.__name__ for rule in set(RULES.values()) - used}
+    if torch.__version__ < "2.13":  # There `transformable` never keeps grid_sample's own backward.
+        unused.remove("sample_backward")
     assert unused == {"linear_backward", "gru_cell_backward", "lstm_cell_backward"}
 
 

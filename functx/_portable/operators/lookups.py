@@ -151,4 +151,5 @@ def _nearest(_: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     like = {"dtype": accumulation_dtype(input.dtype), "device": input.device}
     grid = torch.meshgrid([torch.arange(n, **like) for n in input.shape[2:]], indexing="ij")  # type: ignore[call-overload]
     sources = F.interpolate(torch.stack(grid)[None], *args, **kwargs)[0].long()
-    return input[:, :, *sources.unbind()]
+    index: tuple[Any, ...] = (..., *sources.unbind())
+    return input[index]

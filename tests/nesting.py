@@ -189,6 +189,7 @@ def process_settings():
         "compiler's stance": compiler._stance.stance if compiler else "default",
         "attention": [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in attention],
         "backends": (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled),
+        "dispatch mode": torch.utils._python_dispatch.is_in_torch_dispatch_mode(),
         "module hooks": list(torch.nn.modules.module._global_forward_pre_hooks),
         "Function.apply": vars(torch.autograd.Function)["apply"],
     }

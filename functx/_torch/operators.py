@@ -23,6 +23,14 @@ class Watcher(TorchDispatchMode):
         # that values do not steer.
         self._mode_key = torch._C._TorchDispatchModeKey.PROXY
 
+    def __enter__(self) -> "Watcher":
+        # The base class also saves and restores process-wide flags, which races between threads.
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(self._mode_key)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first operator spends seconds importing the compiler.

@@ -37,8 +37,6 @@ nav:
   - translations.md
   - limits.md
   - devices.md
-  - Speed:
-      - figures.md
-      - peers.md
+  - figures.md
   - reference.md
   - architecture.md

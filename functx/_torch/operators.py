@@ -42,6 +42,13 @@ class Watcher(TorchDispatchMode):
             return self._handler(op, args, kwargs or {})
 
 
+def is_watched() -> bool:
+    """Whether a `Watcher` sees the operators, rather than a tracer whose graph will run."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return isinstance(torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY), Watcher)
+
+
 @contextmanager
 def unwatched() -> Iterator[None]:
     """Hide operations from every dispatch mode, such as that of an enclosing trace."""

@@ -92,6 +92,8 @@ def test_detection_stays_tight(name):
     f, x = of_first_argument(name)
     x = x + torch.rand_like(x) / 10
     wanted = jacobian(transformable(f), x).view(-1, x.numel()) != 0
+    if name == "interpolate":  # A pattern also covers the pixels of torch's own backward kernel.
+        wanted |= jacobian(f, x).view(-1, x.numel()) != 0
     assert_close(jacobian_sparsity(f)(x).to_dense(), wanted)
 
 

@@ -373,6 +373,7 @@ def test_nearest_holds_where_torch_s_two_kernels_round_apart(mode, dtype, shape,
     backward = dense_jacobian(bare_kernel, x)
     found, wanted = jacobian_sparsity(bare_kernel)(x).to_dense(), (forward != 0) | (backward != 0)
     assert found[wanted].all()
+    assert jacobian_sparsity(f)(x).to_dense().equal(found)
     assert found.equal(wanted) or len(shape) > 1  # Each dim may round either way.
 
 

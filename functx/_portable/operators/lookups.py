@@ -18,6 +18,7 @@ from functx._portable.rules import (
     replaces,
     widened,
 )
+from functx._torch.operators import is_watched
 
 # Older kernels have no second derivative, which plain autograd may ask for later.
 _GRID_FAULT = differentiated if torch.__version__ < "2.13" else beyond_one_reverse_pass
@@ -134,7 +135,8 @@ def _is_nearest_and_uneven(
     input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any
 ) -> bool:
     given = size if scale_factor is None else scale_factor
-    if not mode.startswith("nearest") or given is None:
+    # Sparsity detection keeps the kernel, so that a pattern covers the pixels of both roundings.
+    if not mode.startswith("nearest") or given is None or is_watched():
         return False
     extents = input.shape[2:]
     each = given if isinstance(given, list | tuple) else [given] * len(extents)

@@ -23,7 +23,7 @@ from functx._core.products import Chunking, stacked_products
 from functx._masked.positions import take
 from functx._masked.recipes import MIN_SAVING, MIN_WIDTH
 from functx._masked.rows import limit_sharing, stacked_rows
-from functx._torch.graph import nodes_below, result_shape, saved
+from functx._torch.graph import matrix_product, nodes_below, result_shape, saved
 
 _RESHAPES = re.compile(r"(View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Clone)Backward\d")
 _MOVES = re.compile(r"(Select|Slice|T|Transpose|Permute)Backward\d")
@@ -32,7 +32,7 @@ _ELEMENTWISE = re.compile(
     r"Backward\d"
 )
 _GATHER = "GatherBackward0"  # the mask's own
-_HEADS = {"MmBackward0": 0, "AddmmBackward0": 1}  # with the position of `x` among the operands
+_HEADS = ("MmBackward0", "AddmmBackward0")
 
 
 @torch.compiler.allow_in_graph
@@ -75,7 +75,9 @@ def _cotangents_of_head(y: Tensor) -> tuple[GradientEdge, Tensor, Tensor] | None
     if len(chain) < 2 or _GATHER in names[1:] or names[0] != _GATHER or names[-1] not in _HEADS:
         return None
     gather, *steps, head = chain
-    x, positions = _edge(head, _HEADS[names[-1]]), saved(gather, "index")
+    product = matrix_product(head)
+    assert product is not None
+    x, positions = _edge(head, product.first), saved(gather, "index")
     width = result_shape(head)[1]
     wide = width >= max(MIN_WIDTH, MIN_SAVING * len(positions))
     if not wide or _sources(head) != [x.node] or x.output_nr != 0:
@@ -85,7 +87,7 @@ def _cotangents_of_head(y: Tensor) -> tuple[GradientEdge, Tensor, Tensor] | None
     (derivatives,) = _pull(leaf, [GradientEdge(head, 0)], ones)
     if any(_MOVES.fullmatch(name) for name in names):
         positions = take(_origins(steps, y.device), positions)
-    narrow = F.embedding(positions % width, saved(head, "mat2").T)
+    narrow = F.embedding(positions % width, saved(head, product.right).T) * product.scale
     return x, positions // width, take(derivatives, positions)[:, None] * narrow
 
 

@@ -294,6 +294,7 @@ def test_write_through_data_that_was_taken_before_the_head():
 
 COMPILED = {
     "linear": (lambda x, w, b: F.linear(x[0], w, b), True),
+    "scaled addmm": (UNPRUNABLE["scaled addmm"], True),
     **{name: (PRUNABLE[name], True) for name in ("matmul", "last token", "image", "activation")},
     **{name: (PRUNABLE[name], False) for name in ("used twice", "scale of each row")},
     **{name: (UNPRUNABLE[name], False) for name in ("softmax", "broadcast up", "written to")},

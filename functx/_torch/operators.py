@@ -95,5 +95,5 @@ def written_positions(func: Any) -> list[tuple[int, str]] | None:
         func = getattr(func, func.overloads()[0])
     if not isinstance(func, torch._ops.OpOverload):
         return None
-    arguments = enumerate(func._schema.arguments)
-    return [(at, a.name) for at, a in arguments if a.alias_info and a.alias_info.is_write]
+    written = written_arguments(func)
+    return [(at, a.name) for at, a in enumerate(func._schema.arguments) if a.name in written]

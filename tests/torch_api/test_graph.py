@@ -4,7 +4,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
 from functx._torch.graph import result_shape, saved
-from functx._torch.kernels import is_left_aligned, pack_padded, pad_packed, weight_norm
+from functx._torch.kernels import is_left_aligned, pack_padded, pad_packed
 
 
 def test_nodes_show_their_arguments_and_the_shape_of_their_result():
@@ -34,5 +34,5 @@ def test_stock_code_calls_these_kernels():
         encoder(x, src_key_padding_mask=torch.tensor([[False, True]]))
         pad_packed_sequence(pack_padded_sequence(x, [2], batch_first=True))
         nn.utils.parametrizations.weight_norm(nn.Linear(4, 2))(x)
-    assert weight_norm in seen
+    assert torch._weight_norm in seen
     assert seen >= {is_left_aligned, pack_padded, pad_packed}

@@ -10,16 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from functx._core import pytree
-from functx._core.checks import (
-    TensorLike,
-    accumulation_dtype,
-    as_int,
-    as_tensor,
-    check_dtype,
-    describe,
-    is_inexact,
-)
+from functx._core.checks import TensorLike, as_int, as_tensor, check_dtype, describe
 from functx._core.devices import device_of
+from functx._core.dtypes import accumulation_dtype, is_inexact
 from functx._core.guards import checked
 from functx._core.modes import full_precision
 from functx._core.pytree import Skeleton, Tree

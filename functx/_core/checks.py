@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from functx._core.devices import widest_float
+from functx._core.dtypes import is_inexact, is_integer
 from functx._core.memory import check_fits
 
 # A tensor, a NumPy array, a number or a nested list. NumPy is optional, so it cannot be named.
@@ -93,21 +94,6 @@ def as_indices(value: TensorLike, name: str, device: torch.device | None = None)
     if indices.dtype == torch.uint64:  # Past int64 it must stay out of range, and not wrap to -1.
         return torch.where(indices.long() < 0, 2**63 - 1, indices.long())
     return indices.long()
-
-
-def is_integer(dtype: torch.dtype) -> bool:
-    """Whether `dtype` is an integer type other than bool."""
-    return not (is_inexact(dtype) or dtype == torch.bool)
-
-
-def is_inexact(dtype: torch.dtype) -> bool:
-    """Whether tensors of `dtype` can carry derivatives."""
-    return dtype.is_floating_point or dtype.is_complex
-
-
-def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type in which to sum values of `dtype`."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
 def as_int(value: Any, name: str, minimum: int | None = None) -> int:

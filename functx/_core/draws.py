@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from functx._torch.intercepting import Handler, handlers, intercepting, overload_with_generator
-from functx._torch.operators import Operator, name_of, named_arguments, unwatched
+from functx._torch.intercepting import Handler, handlers, intercepting, unwatched
+from functx._torch.operators import Operator, name_of, named_arguments, overload_with_generator
 
 # These carry the tag of a random operator, and draw nothing.
 _MISTAGGED = {"aten::_fused_sdp_choice", "aten::_nested_tensor_softmax_with_shape"}

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from functx._core.checks import describe, is_inexact
+from functx._core.checks import describe
+from functx._core.dtypes import is_inexact
 
 
 def as_fill_value(fill_value: Any, dtype: torch.dtype, fix: str = "use another value") -> Any:

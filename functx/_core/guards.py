@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from functx._core.opaque import define_operator
 from functx._torch.questions import anywhere
 from functx._torch.running import is_traced
 
@@ -47,10 +48,6 @@ def _check(bad: Tensor, culprits: Tensor, message: str, numbers: list[int], erro
     return bad.new_ones(())
 
 
-def _check_without_values(bad: Tensor, *_: Any) -> Tensor:
-    return bad.new_empty(())
-
-
 def _check_batch(
     _: Any, in_dims: tuple[int | None, ...], bad: Tensor, culprits: Tensor, *rest: Any
 ) -> tuple[Tensor, None]:
@@ -61,12 +58,9 @@ def _check_batch(
     return torch.ops.functx.check(bad, culprits, *rest), None
 
 
-# Not `torch.library.custom_op`, whose first call spends a second importing the compiler.
-_LIBRARY = torch.library.Library("functx", "FRAGMENT")
-_LIBRARY.define(
+define_operator(
     "check(Tensor bad, Tensor culprits, str message, SymInt[] numbers, str error) -> Tensor",
-    tags=[torch.Tag.cudagraph_unsafe],  # It reads a value on the host.
+    _check,
+    lambda bad, *_: bad.new_empty(()),
+    _check_batch,
 )
-_LIBRARY.impl("check", _check, "CompositeExplicitAutograd")
-_LIBRARY.impl("check", _check_without_values, "Meta")
-torch.library.register_vmap("functx::check", _check_batch, lib=_LIBRARY)

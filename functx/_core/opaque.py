@@ -23,6 +23,25 @@ def compiles_for_autograd(x: Tensor) -> bool:
     return not (is_exporting() or in_transform() or in_forward_ad())
 
 
+def define_operator(
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    batching_rule: Callable[..., Any] | None = None,
+) -> str:
+    """Define `torch.ops.functx.<name>`, whose kernel may read values, and return its full name.
+
+    `fake` gives empty results of the right shapes. `batching_rule` is as for `register_vmap`.
+    """
+    name = f"functx::{schema.partition('(')[0]}"
+    _LIBRARY.define(schema, tags=[torch.Tag.cudagraph_unsafe])
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, fake, "Meta")
+    if batching_rule is not None:
+        torch.library.register_vmap(name, batching_rule, lib=_LIBRARY)
+    return name
+
+
 def define_opaque(
     schema: str,
     kernel: Callable[..., Tensor],
@@ -30,7 +49,7 @@ def define_opaque(
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., None] | None = None,
 ) -> None:
-    """Define `torch.ops.functx.<name>`, which has the dtype and device of its first argument.
+    """Define an operator whose one result has the dtype and device of its first argument.
 
     The compiler's cache on disk does not see `backward`: rename the operator if that changes.
 
@@ -41,13 +60,10 @@ def define_opaque(
         backward: As for `torch.library.register_autograd`.
         setup_context: Likewise.
     """
-    name = schema.partition("(")[0]
-    _LIBRARY.define(schema, tags=[torch.Tag.cudagraph_unsafe])  # A kernel may read values.
-    _LIBRARY.impl(name, lambda *args: kernel(*args).contiguous(), "CompositeExplicitAutograd")
-    torch.library.register_fake(
-        f"functx::{name}", lambda *args: args[0].new_empty(shape(*args)), lib=_LIBRARY
+    name = define_operator(
+        schema,
+        lambda *args: kernel(*args).contiguous(),
+        lambda *args: args[0].new_empty(shape(*args)),
     )
     if backward is not None:
-        torch.library.register_autograd(
-            f"functx::{name}", backward, setup_context=setup_context, lib=_LIBRARY
-        )
+        torch.library.register_autograd(name, backward, setup_context=setup_context, lib=_LIBRARY)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from functx._core import pytree
-from functx._core.checks import as_tensor, describe, is_inexact, resolve_dim
+from functx._core.checks import as_tensor, describe, resolve_dim
 from functx._core.devices import device_of
+from functx._core.dtypes import is_inexact
 from functx._core.pytree import Tree
 
 Argnums: TypeAlias = int | str | Sequence[int | str] | None

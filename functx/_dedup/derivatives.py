@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from functx._core.checks import accumulation_dtype
 from functx._core.devices import product_eps
+from functx._core.dtypes import accumulation_dtype
 from functx._core.modes import full_precision
 from functx._dedup.stops import NeedsAll
 from functx._torch.graph import nodes_below, refuses_backward, results_of

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from functx._core.checks import accumulation_dtype, is_inexact
 from functx._core.devices import product_eps
 from functx._core.draws import Draw, watching_draws
+from functx._core.dtypes import accumulation_dtype, is_inexact
 from functx._core.guards import checked
 from functx._core.modes import is_autocast
 from functx._dedup.stops import NeedsAll

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.checks import is_inexact
+from functx._core.dtypes import is_inexact
+from functx._core.opaque import define_operator
 from functx._dedup import groups
 from functx._dedup.groups import Groups, as_words
 from functx._dedup.rows import take_rows
@@ -154,11 +155,9 @@ def _padded_batch(_: Any, in_dims: tuple[int, ...], rows: Tensor, *rest: Any) ->
     return tuple([x.unflatten(0, rows.shape[:2]) for x in results]), (0, 0, 0)
 
 
-_LIBRARY = torch.library.Library("functx", "FRAGMENT")
-_LIBRARY.define(
+define_operator(
     "padded_groups(Tensor rows, SymInt size, bool equal_nan) -> (Tensor, Tensor, Tensor)",
-    tags=[torch.Tag.cudagraph_unsafe],  # It reads values on the host.
+    _padded_groups,
+    _padded_shapes,
+    _padded_batch,
 )
-_LIBRARY.impl("padded_groups", _padded_groups, "CompositeExplicitAutograd")
-_LIBRARY.impl("padded_groups", _padded_shapes, "Meta")
-torch.library.register_vmap("functx::padded_groups", _padded_batch, lib=_LIBRARY)

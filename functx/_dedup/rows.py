@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from functx._core.checks import accumulation_dtype
 from functx._core.devices import widest_float
+from functx._core.dtypes import accumulation_dtype
 from functx._core.memory import on_huge_pages
 from functx._torch.questions import can_read_values, is_plain, may_be_differentiated, only_autograd
 from functx._torch.running import is_traced

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from functx._core import pytree
-from functx._core.checks import is_inexact
+from functx._core.dtypes import is_inexact
 from functx._torch.constants import only_inlined
 from functx._torch.wrappers import batch_levels, is_recorded, layers
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.checks import TensorLike, as_int, as_tensor, is_inexact, resolve_dim
+from functx._core.checks import TensorLike, as_int, as_tensor, resolve_dim
+from functx._core.dtypes import is_inexact
 from functx._core.eager import uncompiled
 from functx._core.filling import as_fill_value
 from functx._core.guards import checked

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from functx._core.checks import as_indices, as_int, as_tensor, describe, is_inexact
+from functx._core.checks import as_indices, as_int, as_tensor, describe
+from functx._core.dtypes import is_inexact
 from functx._core.eager import uncompiled
 from functx._core.guards import checked
 from functx._torch.questions import can_read_values

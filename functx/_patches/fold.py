@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from functx._core.casting import cast
-from functx._core.checks import TensorLike, accumulation_dtype, as_tensor, describe, is_inexact
+from functx._core.checks import TensorLike, as_tensor, describe
+from functx._core.dtypes import accumulation_dtype, cast, is_inexact
 from functx._patches.geometry import (
     Axis,
     Ints,

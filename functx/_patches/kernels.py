@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from functx._core.checks import accumulation_dtype
+from functx._core.dtypes import accumulation_dtype
 from functx._core.memory import check_fits, on_huge_pages
 from functx._core.opaque import compiles_for_autograd, define_opaque
 from functx._patches.geometry import Axis, padded_shape, patches_shape

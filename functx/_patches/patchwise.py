@@ -7,15 +7,9 @@ import torch
 from torch import Tensor
 
 from functx._core import pytree
-from functx._core.checks import (
-    TensorLike,
-    as_tensor,
-    check_callable,
-    describe,
-    is_inexact,
-    named_after,
-)
+from functx._core.checks import TensorLike, as_tensor, check_callable, describe, named_after
 from functx._core.chunking import check_chunk_size, chunked
+from functx._core.dtypes import is_inexact
 from functx._patches.canvas import Canvas
 from functx._patches.geometry import Ints, as_list, axes_of, check_mode, per_dim
 from functx._patches.resolution import Resolutions, Scale, tiled_dims

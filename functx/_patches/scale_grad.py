@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.checks import TensorLike, accumulation_dtype, as_tensor, describe
+from functx._core.checks import TensorLike, as_tensor, describe
+from functx._core.dtypes import accumulation_dtype
 from functx._core.guards import checked
 from functx._patches.numbers import as_real
 from functx._torch.questions import may_be_differentiated, only_autograd

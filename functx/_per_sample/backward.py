@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from functx._core.checks import accumulation_dtype
+from functx._core.dtypes import accumulation_dtype
 from functx._core.modes import full_precision
 from functx._per_sample.layers import Consumers, Use, consumers_in, join, joined_size, uses_of
 from functx._torch.graph import leaf_of

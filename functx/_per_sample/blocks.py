@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from functx._core.checks import accumulation_dtype
 from functx._core.chunking import chunks
+from functx._core.dtypes import accumulation_dtype
 from functx._torch.questions import is_eager
 from functx._torch.running import in_forward_ad
 

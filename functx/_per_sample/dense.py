@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from functx._core import pytree
-from functx._core.casting import cast
+from functx._core.dtypes import cast
 from functx._core.memory import on_huge_pages
 from functx._core.pytree import Flat, Tree
 from functx._per_sample.blocks import cat

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from functx._core import pytree
-from functx._core.casting import cast
-from functx._core.checks import TensorLike, accumulation_dtype, as_tensor, describe
+from functx._core.checks import TensorLike, as_tensor, describe
+from functx._core.dtypes import accumulation_dtype, cast
 from functx._core.memory import check_fits, on_huge_pages
 from functx._core.modes import full_precision
 from functx._core.pytree import Skeleton, Tree

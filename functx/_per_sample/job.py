@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from functx._core import pytree
 from functx._core.arguments import split_aux
-from functx._core.checks import check_callable, describe, is_inexact
+from functx._core.checks import check_callable, describe
 from functx._core.chunking import check_chunk_size
+from functx._core.dtypes import is_inexact
 from functx._core.pytree import Skeleton, Tree
 from functx._masked import Mask, call_and_choose, check_mask, take
 from functx._per_sample import modules

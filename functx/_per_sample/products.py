@@ -7,7 +7,7 @@ With `J = Σ_t l_t ⊗ r_t`, `J v = Σ_t l_tᵀ V r_t`, and `Σ_b w_b J_b` is th
 import torch
 from torch import Tensor
 
-from functx._core.casting import cast
+from functx._core.dtypes import cast
 from functx._per_sample.blocks import (
     Factors,
     entries,

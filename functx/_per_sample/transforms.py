@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from functx._core.checks import accumulation_dtype, describe
+from functx._core.checks import describe
+from functx._core.dtypes import accumulation_dtype
 from functx._core.memory import check_fits
 from functx._core.pytree import Tree
 from functx._masked import Mask

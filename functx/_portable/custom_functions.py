@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
-from functx._core.checks import is_inexact
+from functx._core.dtypes import is_inexact
 from functx._torch.constants import only_inlined
 from functx._torch.functions import apply_function, without_own_tangent
 from functx._torch.running import forward_grad_enabled, running_transforms

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from functx._core.casting import cast
-from functx._core.checks import accumulation_dtype, is_inexact
+from functx._core.dtypes import accumulation_dtype, cast, is_inexact
 from functx._core.modes import full_precision
 from functx._torch.constants import in_forward_pass
 from functx._torch.questions import may_be_differentiated

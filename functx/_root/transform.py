@@ -10,14 +10,9 @@ from torch import Tensor
 
 from functx._core import pytree
 from functx._core.arguments import split_tensors
-from functx._core.checks import (
-    accumulation_dtype,
-    as_tensor,
-    check_callable,
-    describe,
-    named_after,
-)
+from functx._core.checks import as_tensor, check_callable, describe, named_after
 from functx._core.devices import device_of, product_eps
+from functx._core.dtypes import accumulation_dtype
 from functx._core.eager import uncompiled
 from functx._core.modes import is_autocast
 from functx._core.pytree import Tree

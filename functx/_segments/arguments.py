@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from functx._core.casting import cast
-from functx._core.checks import accumulation_dtype, as_int, check_dtype, is_inexact
+from functx._core.checks import as_int, check_dtype
+from functx._core.dtypes import accumulation_dtype, cast, is_inexact
 from functx._core.eager import uncompiled
 from functx._core.memory import check_fits
 from functx._core.opaque import compiles_for_autograd

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from functx._core.casting import cast
 from functx._core.checks import TensorLike, as_indices, as_int, as_tensor, describe
+from functx._core.dtypes import cast
 from functx._segments.arguments import names_for, partition, sum_dtype, widened
 from functx._segments.sums import ones_for, summed
 

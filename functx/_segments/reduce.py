@@ -6,15 +6,8 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from functx._core.casting import cast
-from functx._core.checks import (
-    TensorLike,
-    as_indices,
-    as_tensor,
-    describe,
-    is_inexact,
-    resolve_dim,
-)
+from functx._core.checks import TensorLike, as_indices, as_tensor, describe, resolve_dim
+from functx._core.dtypes import cast, is_inexact
 from functx._core.filling import as_fill_value
 from functx._segments import exponentials, extrema, moments
 from functx._segments.arguments import UNSIGNED, names_for, partition, sum_dtype, widened

@@ -6,7 +6,8 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from functx._core.checks import TensorLike, accumulation_dtype, as_tensor, describe, is_inexact
+from functx._core.checks import TensorLike, as_tensor, describe
+from functx._core.dtypes import accumulation_dtype, is_inexact
 from functx._core.eager import uncompiled
 from functx._sparse import structure
 from functx._sparse.indices import summed, taken

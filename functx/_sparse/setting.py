@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from functx._core.memory import check_fits
-from functx._torch.operators import unwatched
+from functx._torch.intercepting import unwatched
 from functx._torch.running import outside_transforms
 
 MAX_ENTRIES = 50_000_000

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import Node
 
-from functx._torch.operators import unwatched
+from functx._torch.intercepting import unwatched
 from functx._torch.running import outside_transforms
 
 

@@ -1,29 +1,34 @@
-"""Intercepting the operators of this thread, without counting as a trace as a `Watcher` does."""
+"""The one dispatch mode, which hands each operator of this thread to a function.
+
+It works below autograd and the transforms. Nothing public sees the operators of a backward pass.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from functx._torch.constants import only_inlined
 from functx._torch.operators import Operator
 
 Handler: TypeAlias = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 
+_TRACER = torch._C._TorchDispatchModeKey.PROXY  # the slot in which `is_traced` looks
+
 
 class _Interceptor(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, as_trace: bool) -> None:
         super().__init__()
-        self.handler = handler
+        self.handler, self.as_trace = handler, as_trace
+        self.supports_higher_order_operators = not as_trace
+        if as_trace:
+            self._mode_key = _TRACER
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # That would import the compiler. The frame is marked below instead.
+        return False  # That would import the compiler. `only_inlined` has the same effect.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -38,35 +43,35 @@ class _Interceptor(TorchDispatchMode):
 
 
 @contextmanager
-def intercepting(handler: Handler) -> Iterator[None]:
-    """Have `handler(op, args, kwargs)` run each operator, below autograd and the transforms.
+def intercepting(handler: Handler, as_trace: bool = False) -> Iterator[None]:
+    """Have `handler(op, args, kwargs)` run each operator.
 
-    Entering a mode with `with` saves and restores process-wide flags, which races between threads.
+    With `as_trace` the block counts as a trace, so functx's own operations take the paths that
+    values do not steer. Operators that hold others, such as `torch.cond`, then raise; otherwise
+    they run unseen.
     """
-    torch._C._push_on_torch_dispatch_stack(_Interceptor(handler))
+    # Entering a mode with `with` saves and restores process-wide flags, which races in threads.
+    torch._C._push_on_torch_dispatch_stack(_Interceptor(handler, as_trace))
     try:
         yield
     finally:
-        torch._C._pop_torch_dispatch_stack(None)
+        torch._C._pop_torch_dispatch_stack(_TRACER if as_trace else None)
 
 
 def handlers() -> list[Handler]:
-    """The handlers that an operator called now would pass, innermost first."""
+    """The handlers that an operator called now would pass, innermost first, less any trace."""
     depths = reversed(range(torch._C._len_torch_dispatch_stack()))
     modes = [torch._C._get_dispatch_stack_at(depth) for depth in depths]
-    return [mode.handler for mode in modes if isinstance(mode, _Interceptor)]
+    return [mode.handler for mode in modes if isinstance(mode, _Interceptor) and not mode.as_trace]
 
 
-@cache
-def overload_with_generator(op: Operator) -> Operator | None:
-    """The overload that takes the arguments of `op` and the keyword `generator`, if any does."""
+def is_watched() -> bool:
+    """Whether the running trace is a handler, rather than a tracer whose graph will run."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return isinstance(torch._C._get_dispatch_mode(_TRACER), _Interceptor)
 
-    def signature(overload: Operator) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in overload._schema.arguments if a.name != "generator"]
 
-    packet = op.overloadpacket
-    for other in [op, *(getattr(packet, name) for name in packet.overloads())]:
-        takes_one = any(a.name == "generator" and a.kwarg_only for a in other._schema.arguments)
-        if takes_one and signature(other) == signature(op):
-            return other
-    return None
+def unwatched() -> AbstractContextManager[Any]:
+    """Hide operations from every dispatch mode, such as that of an enclosing trace."""
+    return _disable_current_modes()

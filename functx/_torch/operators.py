@@ -1,59 +1,12 @@
-"""Watching and describing the operators that run below autograd."""
+"""What an operator's schema says of it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Operator: TypeAlias = torch._ops.OpOverload
-
-
-class Watcher(TorchDispatchMode):
-    """Hands each operator to `handler`, below autograd and the transforms.
-
-    Nothing public sees the operators of a backward pass.
-    """
-
-    def __init__(self, handler: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]) -> None:
-        super().__init__()
-        self._handler = handler
-        # The slot of a tracer. `is_traced` looks there, so functx's own operations take the paths
-        # that values do not steer.
-        self._mode_key = torch._C._TorchDispatchModeKey.PROXY
-
-    def __enter__(self) -> "Watcher":
-        # The base class also saves and restores process-wide flags, which races between threads.
-        torch._C._push_on_torch_dispatch_stack(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        torch._C._pop_torch_dispatch_stack(self._mode_key)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operator spends seconds importing the compiler.
-
-    def __torch_dispatch__(
-        self, op: Operator, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        with torch._C.DisableTorchFunction():
-            return self._handler(op, args, kwargs or {})
-
-
-def is_watched() -> bool:
-    """Whether a `Watcher` sees the operators, rather than a tracer whose graph will run."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    return isinstance(torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY), Watcher)
-
-
-@contextmanager
-def unwatched() -> Iterator[None]:
-    """Hide operations from every dispatch mode, such as that of an enclosing trace."""
-    with _disable_current_modes():
-        yield
 
 
 def name_of(op: Operator) -> str:
@@ -97,3 +50,18 @@ def written_positions(func: Any) -> list[tuple[int, str]] | None:
         return None
     written = written_arguments(func)
     return [(at, a.name) for at, a in enumerate(func._schema.arguments) if a.name in written]
+
+
+@cache
+def overload_with_generator(op: Operator) -> Operator | None:
+    """The overload that takes the arguments of `op` and the keyword `generator`, if any does."""
+
+    def signature(overload: Operator) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if a.name != "generator"]
+
+    packet = op.overloadpacket
+    for other in [op, *(getattr(packet, name) for name in packet.overloads())]:
+        takes_one = any(a.name == "generator" and a.kwarg_only for a in other._schema.arguments)
+        if takes_one and signature(other) == signature(op):
+            return other
+    return None

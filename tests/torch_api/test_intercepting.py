@@ -3,8 +3,8 @@
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from functx._torch.intercepting import handlers, intercepting, overload_with_generator
-from functx._torch.operators import name_of
+from functx._torch.intercepting import handlers, intercepting
+from functx._torch.operators import name_of, overload_with_generator
 from functx._torch.running import is_traced
 
 aten = torch.ops.aten

@@ -3,14 +3,8 @@
 import torch
 
 from functx._torch.graph import running_node
-from functx._torch.operators import (
-    Watcher,
-    decomposition_of,
-    name_of,
-    named_arguments,
-    unwatched,
-    written_arguments,
-)
+from functx._torch.intercepting import intercepting, unwatched
+from functx._torch.operators import decomposition_of, name_of, named_arguments, written_arguments
 from functx._torch.running import below_autograd, is_traced
 
 aten = torch.ops.aten
@@ -22,7 +16,7 @@ def watching(seen):
         seen.append((name_of(op), node and node.name()))
         return op(*args, **kwargs)
 
-    return Watcher(handler)
+    return intercepting(handler, as_trace=True)
 
 
 def test_a_watcher_sees_both_passes_below_the_transforms():
@@ -65,7 +59,9 @@ def test_decompositions():
 
 def test_kernels_run_below_autograd():
     seen = []
-    with Watcher(lambda op, args, kwargs: seen.append(below_autograd()) or op(*args, **kwargs)):
+    with intercepting(
+        lambda op, args, kwargs: seen.append(below_autograd()) or op(*args, **kwargs)
+    ):
         seen.append(below_autograd())
         torch.ones(2)
     assert seen == [False, True]

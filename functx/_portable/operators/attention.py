@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from functx._core.casting import cast
+from functx._core.dtypes import cast
 from functx._core.modes import full_precision, is_autocast
 from functx._portable.rules import always, in_forward_mode, looks_inside, replaces, widened
 from functx._torch.kernels import is_left_aligned

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from functx._core.checks import accumulation_dtype
+from functx._core.dtypes import accumulation_dtype
 from functx._portable.rules import (
     always,
     beyond_one_reverse_pass,
@@ -18,7 +18,7 @@ from functx._portable.rules import (
     replaces,
     widened,
 )
-from functx._torch.operators import is_watched
+from functx._torch.intercepting import is_watched
 
 # Older kernels have no second derivative, which plain autograd may ask for later.
 _GRID_FAULT = differentiated if torch.__version__ < "2.13" else beyond_one_reverse_pass

@@ -10,7 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from functx._core.casting import cast
+from functx._core.dtypes import cast
 from functx._core.modes import is_autocast
 from functx._portable.rules import differentiated, differentiates, looks_inside, replaces, widened
 

@@ -20,7 +20,7 @@ from functx._sparse.detection.tracer import Tracer
 from functx._sparse.plan import uneven
 from functx._sparse.problem import Problem, backward
 from functx._sparse.setting import TooDenseError, check_entries, plain_tensors
-from functx._torch.operators import unwatched
+from functx._torch.intercepting import unwatched
 from functx._torch.running import in_transform
 from functx._torch.settings import eager_stance
 from functx._torch.wrappers import whole_batch
@@ -67,14 +67,14 @@ def _one_point(x: Tensor) -> Tensor:
 def _pattern(tracer: Tracer, problem: Problem, x: Tensor, hessian: bool) -> csr_array:
     with plain_tensors():
         tracer.shadows.write(debug_unwrap(x), torch.tensor(VARYING), "the input")
-    with tracer.watcher, Borders(tracer):
+    with tracer.watching(), Borders(tracer):
         y, _ = problem.gradient(x) if hessian else problem.outputs(x)
     shape = (len(y), len(x))
     if not tracer.all_dense:
         with plain_tensors():
             seed = uneven(len(y), y.device).to(y.dtype)
             tracer.shadows.write(seed, tracer.graph.seed(len(y)), "the seed")
-        with custom_backwards_checked(tracer, y.grad_fn), tracer.watcher, Borders(tracer):
+        with custom_backwards_checked(tracer, y.grad_fn), tracer.watching(), Borders(tracer):
             gradient = backward(y, x, seed, create_graph=False)
         with plain_tensors():
             gradient = whole_batch(gradient)

@@ -1,6 +1,7 @@
 """Giving labels to the results of each operator as it runs."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,9 @@ from functx._sparse.detection.rules import rule_for
 from functx._sparse.detection.shadows import Shadows
 from functx._sparse.detection.step import Step, tensors_in
 from functx._torch.graph import running_node
+from functx._torch.intercepting import intercepting
 from functx._torch.operators import (
     Operator,
-    Watcher,
     decomposition_of,
     name_of,
     named_arguments,
@@ -32,7 +33,6 @@ class Tracer:
     """The state of one detection.
 
     Attributes:
-        watcher: The mode under which operators get labels.
         notes: What had to be taken as dense, for warnings.
         all_dense: Whether something happened after which no label can be trusted.
         leaked: Whether a varying number has left torch, so that it may come back as a constant.
@@ -43,13 +43,16 @@ class Tracer:
     def __init__(self) -> None:
         self.graph = Graph()
         self.shadows = Shadows(self.graph)
-        self.watcher = Watcher(self._run)
         self.notes: dict[str, None] = {}
         self.all_dense = self.leaked = self.inspected = False
         kinds = {transform.kind for transform in running_transforms()}
         self._differentiated = "Grad" in kinds or in_forward_ad()
         self.escapes: dict[Any, Tensor] = {}
         self._decomposing: list[Operator] = []
+
+    def watching(self) -> AbstractContextManager[None]:
+        """The block in which operators get labels."""
+        return intercepting(self._run, as_trace=True)
 
     def note(self, reason: str) -> None:
         """Keep a warning for when the detection is over."""
@@ -164,7 +167,7 @@ class Tracer:
         """The labels of what `call`, which computes `op` another way, gives. None if it fails."""
         self._decomposing.append(op)
         try:
-            with self.watcher:
+            with self.watching():
                 result = call()
         except torch.OutOfMemoryError:
             raise

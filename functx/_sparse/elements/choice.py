@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.checks import accumulation_dtype
+from functx._core.dtypes import accumulation_dtype
 from functx._core.log import log_slow_path
 from functx._sparse.elements.assembly import assembled, blocks_of
 from functx._sparse.elements.chain import Chain

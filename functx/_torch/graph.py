@@ -1,5 +1,6 @@
 """Reading the autograd graph."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -44,6 +45,23 @@ def result_shape(node: Node) -> tuple[int, ...]:
 def running_node() -> Any:
     """The node whose backward pass is running, or None: it names the operation to blame."""
     return torch._C._current_autograd_node()
+
+
+def operation_of(node: Node) -> str:
+    """`Mul` for `MulBackward0`. The node of a custom Function keeps its whole name."""
+    name = node.name()
+    return name[:-1].removesuffix("Backward") if name[-1].isdigit() else name
+
+
+# Operations whose result holds the entries of their operand, in the same flat order.
+RESHAPES = {"Alias", "Clone", "ReshapeAlias", "Squeeze", "UnsafeView", "Unsqueeze", "View"}
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether `node` is of one of `RESHAPES`, or of an `expand` that repeats nothing."""
+    if (operation := operation_of(node)) != "Expand":
+        return operation in RESHAPES
+    return math.prod(saved(node, "self_sym_sizes")) == math.prod(result_shape(node))
 
 
 class MatrixProduct(NamedTuple):

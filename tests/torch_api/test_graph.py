@@ -3,7 +3,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
-from functx._torch.graph import result_shape, saved
+from functx._torch.graph import is_reshape, operation_of, result_shape, saved
 from functx._torch.kernels import is_left_aligned, pack_padded, pad_packed
 
 
@@ -18,6 +18,14 @@ def test_nodes_show_their_arguments_and_the_shape_of_their_result():
 def test_negative_dims_are_recovered():
     node = torch.ones(2, 3, 4, requires_grad=True).permute(-1, 0, -2).grad_fn
     assert [dim % 3 for dim in saved(node, "dims")] == [2, 0, 1]
+
+
+def test_reshapes_are_known_by_name():
+    x = torch.ones(2, 1, 3, requires_grad=True)
+    kept = [x[...], x.clone(), x.squeeze(), x.squeeze(1), x[None], x.view(6), x.expand(1, 2, 1, 3)]
+    assert all(is_reshape(y.grad_fn) for y in [*kept, x.mT.reshape(6)])
+    assert not any(is_reshape(y.grad_fn) for y in [x.mT, x.expand(2, 2, 3), x[0]])
+    assert operation_of((x * x).grad_fn) == "Mul"
 
 
 def test_stock_code_calls_these_kernels():

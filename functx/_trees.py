@@ -16,7 +16,7 @@ from functx._core.dtypes import accumulation_dtype, is_inexact
 from functx._core.guards import checked
 from functx._core.modes import full_precision
 from functx._core.pytree import Skeleton, Tree
-from functx._torch.running import in_transform, is_traced
+from functx._torch.questions import is_eager
 from functx._torch.trees import flatten_and_join
 
 _FORMAT = 1  # of a pickled Unravel
@@ -237,7 +237,7 @@ def _joined(leaves: list[Tensor], lead: tuple[int, ...], sizes: list[int]) -> Te
     if lead:
         rows = [x.reshape(*lead, size) for x, size in zip(leaves, sizes, strict=True)]
         return torch.cat(rows, -1)
-    if len(leaves) > 1 and not (is_traced() or in_transform()):
+    if len(leaves) > 1 and is_eager():
         return flatten_and_join(leaves)
     return torch.cat([leaf.flatten() for leaf in leaves])
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.func import functional_call, grad, vmap
 from torch.testing import assert_close
 
-from functx import Unravel, _trees, params_of, ravel_pytree, unravel
+from functx import Unravel, params_of, ravel_pytree, unravel
 from functx._torch.trees import torch_pytree
 from tests import nesting
 
@@ -301,10 +301,11 @@ def test_bad_input(call, error, message, batched):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_vector_is_a_copy_and_several_leaves_are_joined_in_one_call(count, monkeypatch):
-    calls, join = [], _trees.flatten_and_join
-    monkeypatch.setattr(_trees, "flatten_and_join", lambda x: calls.append(1) or join(x))
+def test_vector_is_a_copy_and_several_leaves_are_joined_in_one_call(count):
     leaves = [torch.ones(2, 3) for _ in range(count)]
-    ravel_pytree(leaves)[0].zero_()
+    with torch.profiler.profile(acc_events=True) as profile:
+        flat = ravel_pytree(leaves)[0]
+    calls = [event.name for event in profile.events()]
+    assert calls.count("aten::flatten_dense_tensors") == count - 1
+    flat.zero_()
     assert leaves[0].all()
-    assert len(calls) == count - 1

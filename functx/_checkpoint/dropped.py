@@ -13,9 +13,10 @@ from torch import Tensor
 
 from functx._checkpoint.runs import Call, not_repeatable
 from functx._core.eager import uncompiled
+from functx._torch.calls import unseen
 from functx._torch.intercepting import unwatched
 from functx._torch.saved import Saved, node_count, saved_since
-from functx._torch.substituting import unseen, without_transforms
+from functx._torch.substituting import without_transforms
 from functx._torch.wrappers import storage_id
 
 

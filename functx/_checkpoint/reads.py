@@ -5,11 +5,10 @@ the order in which the first run met them, since `functional_call` may have put 
 parameters back in between.
 """
 
-import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,19 +16,16 @@ from torch.func import debug_unwrap
 from torch.nn.parameter import is_lazy
 
 from functx._core.checks import describe
-from functx._torch.constants import only_inlined
+from functx._torch.calls import function_modes, map_tensors, tensors_in, unseen
 from functx._torch.intercepting import handlers
 from functx._torch.operators import Operator, name_of, named_arguments, written_arguments
 from functx._torch.running import is_traced, running_transforms
 from functx._torch.substituting import (
     ENDED,
-    Substituting,
     address_of,
     are_of_vmap,
     batched_like,
-    function_modes,
     level_of,
-    unseen,
     unwrappings,
 )
 from functx._torch.wrappers import is_batched, storage_id
@@ -39,7 +35,6 @@ _SHAPE = {getattr(Tensor, name).__get__ for name in ("shape", "ndim")}
 _SHAPE |= {Tensor.size, Tensor.dim, Tensor.numel}
 # These are reads, but no use: whether a module makes them can depend on its caches.
 _LOOKS = {getattr(Tensor, n).__get__ for n in ("dtype", "device", "is_cuda", "requires_grad")}
-_SEQUENCES, _SCALARS = (tuple, list), {int, float, bool, str, type(None)}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -59,21 +54,17 @@ class Notes(NamedTuple):
     verdicts: list[bool]  # of `bool` on batched tensors, which only an enclosing mode can give
 
 
-class Run(Substituting):
+class Run:
     """Passes each outside tensor of each call through `substitute`."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.level = len(running_transforms())
         self.given: dict[int, Tensor] = {}  # by address, the tensors that need no substitute
         self.made: set[int] = set()  # An older tensor cannot have the address of one of these.
         self.lifted: dict[int, Tensor] = {}  # given ones that a call inside a transform wrapped
         self.in_call = False
 
-    @only_inlined
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _SHAPE:
             return func(*args, **(kwargs or {}))
         own_args = self.resolved(args, func)
@@ -86,7 +77,7 @@ class Run(Substituting):
         if args and result is own_args[0] and getattr(func, "__name__", "").endswith("_"):
             return args[0]  # `state += 1` must not bind the name to a substitute.
         with unseen():
-            for y in _tensors_in(result):
+            for y in tensors_in(result):
                 wrappers, under = self.peel(y)
                 self.made.add(address_of(under))
                 if wrappers and address_of(under) in self.given:
@@ -95,7 +86,14 @@ class Run(Substituting):
 
     def resolved(self, tree: Any, func: Any) -> Any:
         """`tree` with the substitutes of every enclosing run, and then of this one."""
-        runs = [*(mode for mode in function_modes() if isinstance(mode, Run)), self]
+        runs = [
+            *(
+                cast(Any, m).handler.__self__
+                for m in function_modes()
+                if getattr(m, "substitutes", False)
+            ),
+            self,
+        ]
 
         def resolve(original: Tensor) -> Tensor:
             x = original
@@ -104,7 +102,7 @@ class Run(Substituting):
             return x
 
         with unseen():
-            return _map_tensors(resolve, tree)
+            return map_tensors(resolve, tree)
 
     def has_made(self, x: Tensor) -> bool:
         address = address_of(x)
@@ -139,7 +137,7 @@ class Run(Substituting):
     def run_operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         if not _written_by(op):
-            self.made.update([address_of(y) for y in _tensors_in(result)])
+            self.made.update([address_of(y) for y in tensors_in(result)])
         return result
 
 
@@ -206,16 +204,16 @@ class FirstRun(Run):
 
     def run_operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.in_call and name_of(op) != "aten::lift_fresh":
-            addresses = {address_of(x) for x in _tensors_in((args, *kwargs.values()))}
+            addresses = {address_of(x) for x in tensors_in((args, *kwargs.values()))}
             if addresses - self.made - self._arguments:
                 self.obstacle = f"it runs {name_of(op)} outside Python, not on an argument"
         if names := _written_by(op) or _statistics_of(op):
             named = named_arguments(op, args, kwargs)
             if _written_by(op) or named.get("training", True):
-                for x in _tensors_in([named[name] for name in names]):
+                for x in tensors_in([named[name] for name in names]):
                     self._save_before_write(x)
         result = super().run_operator(op, args, kwargs)
-        self.storages.update([storage_id(y) for y in _tensors_in(result)])
+        self.storages.update([storage_id(y) for y in tensors_in(result)])
         return result
 
     def _save_before_write(self, x: Tensor) -> None:
@@ -305,25 +303,3 @@ def _statistics_of(op: Operator) -> list[str]:
     """The batch norm kernels write to their running statistics, and do not declare it."""
     updates = name_of(op).endswith(("_batch_norm", "batch_norm_update_stats"))
     return ["running_mean", "running_var"] if updates else []
-
-
-def _map_tensors(f: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """For what torch's functions take. It runs on every call, and is quicker than a pytree."""
-    if isinstance(tree, Tensor):
-        return f(tree)
-    if isinstance(tree, _SEQUENCES):
-        items = [item if type(item) in _SCALARS else _map_tensors(f, item) for item in tree]
-        if all(map(operator.is_, items, tree)):
-            return tree
-        return items if isinstance(tree, list) else tuple(items)
-    if type(tree) is dict:
-        return dict(zip(tree, _map_tensors(f, list(tree.values())), strict=True))
-    if type(tree) is slice:
-        return slice(*_map_tensors(f, (tree.start, tree.stop, tree.step)))
-    return tree
-
-
-def _tensors_in(tree: Any) -> list[Tensor]:
-    if isinstance(tree, Tensor):
-        return [tree]
-    return [x for item in tree for x in _tensors_in(item)] if isinstance(tree, _SEQUENCES) else []

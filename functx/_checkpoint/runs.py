@@ -14,16 +14,10 @@ from functx._checkpoint.reads import FirstRun, SecondRun, not_repeatable
 from functx._core.checks import describe
 from functx._core.draws import Draw, Draws
 from functx._portable import PortableKernels
+from functx._torch.calls import Calls, function_modes, under_only, unseen
 from functx._torch.modules import before_each_module, buffer_table
 from functx._torch.settings import eager_stance
-from functx._torch.substituting import (
-    address_of,
-    batched_like,
-    function_modes,
-    under_only,
-    unseen,
-    unwrappings,
-)
+from functx._torch.substituting import address_of, batched_like, unwrappings
 from functx._torch.trees import torch_pytree
 from functx._torch.wrappers import derivatives_of, is_batched, version_of
 
@@ -47,7 +41,7 @@ class Call:
         arguments = run.resolved(given, func=None)
         if arguments is not given:
             args, kwargs = torch_pytree.tree_unflatten(arguments, structure)
-        with eager_stance(), draws.repeating(run.run_operator) as drawn, run:
+        with eager_stance(), draws.repeating(run.run_operator) as drawn, Calls(run.handle, True):
             self.result = f(*args, **kwargs)
         self.obstacle = run.obstacle or _obstacle(run, drawn)
         if self.obstacle:
@@ -105,7 +99,7 @@ class Rerun:
             torch.enable_grad(),
             _autocasting(self.autocast),
             _discarding_assignments(self.f, run),
-            under_only([*self.modes, run]),
+            under_only([*self.modes, Calls(run.handle, True)]),
             self.draws.repeating(run.run_operator) as drawn,
         ):
             result = self.f(*args, **kwargs)

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.func import debug_unwrap
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from functx._torch.constants import only_inlined
+from functx._torch.calls import Calls, map_tensors
 from functx._torch.running import in_transform
 from functx._torch.suspended import without_suspended
 from functx._torch.wrappers import whole_batch
@@ -61,7 +60,7 @@ class Closure:
         self._tracked = WeakIdKeyDictionary()  # Weak, so that intermediate results drop out.
         self._wrapped = in_transform()
 
-    def noting(self) -> TorchFunctionMode:
+    def noting(self) -> Calls:
         """A context in which to run the function, to learn what it reads."""
 
         def note(x: Tensor) -> Tensor:
@@ -69,7 +68,7 @@ class Closure:
                 self._tracked[x] = True
             return x
 
-        return _EachTensor(note)
+        return _substituting(note)
 
     @contextmanager
     def detached(self, grad_mode: bool) -> Iterator[None]:
@@ -79,7 +78,7 @@ class Closure:
                 yield
                 return
             try:
-                with _EachTensor(lambda x: without_suspended(x, self._tracked, _plain)):
+                with _substituting(lambda x: without_suspended(x, self._tracked, _plain)):
                     yield
             except RuntimeError as error:
                 if self._wrapped:
@@ -97,19 +96,8 @@ def _plain(x: Tensor) -> Tensor:
     return plain
 
 
-class _EachTensor(TorchFunctionMode):
-    """Passes each tensor that an operation is given through `visit`."""
+def _substituting(substitute: Callable[[Tensor], Tensor]) -> Calls:
+    def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return func(*map_tensors(substitute, args), **map_tensors(substitute, kwargs))
 
-    def __init__(self, visit: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self._visit = visit
-
-    @only_inlined
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        named = {name: self._visited(value) for name, value in (kwargs or {}).items()}
-        return func(*self._visited(args), **named)
-
-    def _visited(self, value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)([self._visited(item) for item in value])
-        return self._visit(value) if isinstance(value, Tensor) else value
+    return Calls(call)

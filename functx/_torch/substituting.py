@@ -1,7 +1,7 @@
 """Handing a function other tensors than the ones that it closes over."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -9,51 +9,22 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.overrides import handle_torch_function
+
+from functx._torch.calls import Calls, function_modes
 
 _R = TypeVar("_R")
 ENDED = -2  # The level of a wrapper whose `grad` or `jvp` has returned. A plain tensor has -1.
 
 
-class Substituting(TorchFunctionMode):
-    """A mode that replaces tensors, so that a question about one must be put through it."""
-
-
-def function_modes() -> list[TorchFunctionMode]:
-    """The active function modes, outermost first."""
-    return torch.overrides._get_current_function_mode_stack()
-
-
-@contextmanager
-def under_only(modes: list[TorchFunctionMode]) -> Iterator[None]:
-    """Make `modes` the active ones, without repeating whatever their `__enter__` does."""
-
-    def exchange(new: list[TorchFunctionMode]) -> list[TorchFunctionMode]:
-        old = [torch.overrides._pop_mode() for _ in function_modes()]
-        for mode in new:
-            torch.overrides._push_mode(mode)
-        return old[::-1]
-
-    old = exchange(modes)
-    try:
-        yield
-    finally:
-        exchange(old)
-
-
-def unseen() -> AbstractContextManager[Any]:
-    """Hide calls from every function mode."""
-    return torch._C.DisableTorchFunction()
-
-
 def of_substitute(question: Callable[[Tensor], _R]) -> Callable[[Tensor], _R]:
-    """Make a question about a tensor's wrappers one call, which a `Substituting` mode sees."""
+    """Make a question about a tensor's wrappers one call, which a mode that substitutes sees."""
 
     @wraps(question)
     def ask(x: Tensor) -> _R:
         if torch.compiler.is_dynamo_compiling() or not torch._C._is_torch_function_mode_enabled():
             return question(x)
-        if any(isinstance(mode, Substituting) for mode in function_modes()):
+        if any(isinstance(mode, Calls) and mode.substitutes for mode in function_modes()):
             return handle_torch_function(ask, (x,), x)
         return question(x)
 

@@ -4,19 +4,16 @@ import torch
 from torch.func import grad, jvp, vmap
 from torch.overrides import TorchFunctionMode
 
+from functx._torch.calls import Calls, function_modes, under_only, unseen
 from functx._torch.functions import apply_function, without_own_tangent
 from functx._torch.running import running_transforms
 from functx._torch.substituting import (
     ENDED,
-    Substituting,
     address_of,
     are_of_vmap,
     batched_by_all,
     batched_like,
-    function_modes,
     level_of,
-    under_only,
-    unseen,
     unwrappings,
     without_transforms,
 )
@@ -48,12 +45,8 @@ def test_modes_see_a_custom_function_under_a_transform_and_can_be_hidden_from():
 
 
 def test_a_question_is_put_about_the_substitute():
-    class Tracking(Substituting):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            return func(torch.ones(1, requires_grad=True))
-
     x = torch.ones(1)
-    with Tracking():
+    with Calls(lambda func, *_: func(torch.ones(1, requires_grad=True)), substitutes=True):
         assert is_recorded(x)
 
 

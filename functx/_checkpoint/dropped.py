@@ -11,7 +11,8 @@ from weakref import WeakSet, WeakValueDictionary
 import torch
 from torch import Tensor
 
-from functx._checkpoint.runs import Call, not_repeatable
+from functx._checkpoint.first_run import FirstRun
+from functx._checkpoint.rerun import Rerun, not_repeatable
 from functx._core.eager import uncompiled
 from functx._torch.calls import unseen
 from functx._torch.intercepting import unwatched
@@ -20,16 +21,16 @@ from functx._torch.substituting import without_transforms
 from functx._torch.wrappers import storage_id
 
 
-def drop_saved_tensors(call: Call, first_node: int) -> None:
-    """Free the tensors that `call` made and its graph saved. The graph began at `first_node`."""
+def drop_saved_tensors(run: FirstRun, first_node: int) -> None:
+    """Free the tensors that `run` made and its graph saved. The graph began at `first_node`."""
     with unseen(), unwatched():
-        saved = saved_since(first_node, call.outputs.values(), call.inputs)
-        graph = _Graph(call, saved)
+        saved = saved_since(first_node, list(run.outputs.values()), run.inputs.values())
+        graph = _Graph(run, saved)
         for at, own in enumerate(saved):
             content = own.content
             if isinstance(content, _Slot):  # A checkpoint inside this one need keep nothing.
                 content.graph, graph.slots[at] = graph, content
-            elif content is not None and not own.is_packed and storage_id(content) in call.storages:
+            elif content is not None and not own.is_packed and storage_id(content) in run.storages:
                 graph.slots[at] = slot = _Slot(graph, content.shape)
                 own.handle.register_hooks(lambda _, slot=slot: slot, lambda s: s.graph.unpack(s))
 
@@ -46,8 +47,8 @@ class _Slot:
 class _Graph:
     """Builds the twin of a graph. It lives until the last of its slots is released."""
 
-    def __init__(self, call: Call, saved: list[Saved]) -> None:
-        self.rerun, self.inputs, self.outputs = call.rerun, call.inputs, list(call.outputs)
+    def __init__(self, run: FirstRun, saved: list[Saved]) -> None:
+        self.rerun, self.inputs, self.outputs = Rerun(run), run.inputs, list(run.outputs)
         self.layout = _layout(saved)
         self.slots: WeakValueDictionary[int, _Slot] = WeakValueDictionary()
         self.in_use: WeakSet[_Slot] = WeakSet()
@@ -69,8 +70,9 @@ class _Graph:
 
     def _refill(self) -> None:
         with without_transforms(), torch.inference_mode(False):
-            tracked = zip(self.inputs, self.rerun.notes.reads, strict=True)
-            inputs = [x.detach().requires_grad_(read.requires_grad) for x, read in tracked]
+            inputs = [
+                x.detach().requires_grad_(read.requires_grad) for read, x in self.inputs.items()
+            ]
             first_node = node_count()
             saved = saved_since(first_node, self.rerun(inputs, self.outputs), inputs)
         if _layout(saved) != self.layout:

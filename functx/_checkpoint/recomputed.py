@@ -8,20 +8,25 @@ So the backward pass keeps nothing either, which matters because `torch.func.gra
 """
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.func import jvp, vjp, vmap
+from torch.func import debug_unwrap, jvp, vjp, vmap
 
-from functx._checkpoint.runs import Call
+from functx._checkpoint.first_run import FirstRun
+from functx._checkpoint.rerun import Rerun
 from functx._core.eager import uncompiled
+from functx._torch.calls import unseen
 from functx._torch.running import in_forward_ad, running_transforms
 from functx._torch.saved import is_last_pass, release_saved
 from functx._torch.substituting import batched_by_all, level_of, unwrappings
-from functx._torch.wrappers import is_legacy_batched, is_recorded
+from functx._torch.trees import torch_pytree
+from functx._torch.wrappers import is_legacy_batched, is_recorded, storage_id, version_of
 
 Pure: TypeAlias = Callable[..., tuple[Tensor, ...]]
 
@@ -117,20 +122,30 @@ class _Pullback:
         return pull(*cotangents)
 
 
-def attach_derivatives(call: Call) -> Any:
-    """The result of `call`, on a graph of one node in place of its own."""
-    chosen = [at for at, y in call.outputs.items() if is_recorded(y)]
-    if not chosen:
-        return call.result
-    rerun = call.rerun
+def attach_derivatives(first: FirstRun) -> Any:
+    """The result of a first run, on a graph of one node in place of its own."""
+    with unseen():
+        storages = {at: storage_id(y) for at, y in first.outputs.items() if is_recorded(y)}
+        # A view of an input stays one, so that a write to either reaches the other's derivative.
+        chosen = [at for at, own in storages.items() if own is None or own in first.storages]
+        if not chosen:
+            return first.result
+        rerun, counts = Rerun(first), Counter(storages.values())
+        known = [first.outputs[at].detach() for at in chosen]
+        # Outputs that share their memory lose that link, so they must not be written to.
+        for at, y in zip(chosen, map(debug_unwrap, known), strict=True):
+            if storages[at] is not None and counts[storages[at]] > 1:
+                rerun.guarded.append((partial(debug_unwrap, y), version_of(y)))
 
     def f(_: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(rerun(inputs, chosen))
 
     marker = batched_by_all() if rerun.drawn else torch.empty(0, dtype=torch.bool)
-    known = [call.outputs[at].detach() for at in chosen]
-    outputs = _Recomputed.apply(f, len(known), marker, *call.inputs, *known)
-    return call.result_with(dict(zip(chosen, outputs, strict=True)))
+    outputs = _Recomputed.apply(f, len(known), marker, *first.inputs.values(), *known)
+    leaves, structure = torch_pytree.tree_flatten(first.result)
+    for at, y in zip(chosen, outputs, strict=True):
+        leaves[at] = y
+    return torch_pytree.tree_unflatten(leaves, structure)
 
 
 def is_dual_level_open() -> bool:
@@ -140,22 +155,24 @@ def is_dual_level_open() -> bool:
 
 def _recompute(f: Pure, *inputs: Tensor) -> tuple[Tensor, ...]:
     if is_dual_level_open() or any(is_legacy_batched(x) for x in inputs):
-        return uncompiled(f)(*(x.view_as(x) if x.layout == torch.strided else x for x in inputs))
+        return uncompiled(f)(
+            *(x.view_as(x) if x.layout == torch.strided else x.clone() for x in inputs)
+        )
     return _Recomputed.apply(f, 0, *inputs)
 
 
 def _of_some(f: Pure, inputs: Sequence[Tensor], wrt: list[int]) -> Pure:
     """`f` as a function of its inputs at `wrt`."""
 
-    def partial(*primals: Tensor) -> tuple[Tensor, ...]:
+    def of_some(*primals: Tensor) -> tuple[Tensor, ...]:
         given = dict(zip(wrt, primals, strict=True))
         return f(*(given.get(at, x) for at, x in enumerate(inputs)))
 
-    return partial
+    return of_some
 
 
 def _is_expanded(x: Tensor) -> bool:
-    return x.layout == torch.strided and 0 in torch.func.debug_unwrap(x).stride()
+    return x.layout == torch.strided and 0 in debug_unwrap(x).stride()
 
 
 def _present(tensors: Sequence[Tensor | None]) -> dict[int, Tensor]:

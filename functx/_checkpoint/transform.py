@@ -1,7 +1,8 @@
 """`checkpoint`: run `f` once as it is, then keep only what is needed to run it again.
 
-`runs.py` makes a pure function of the call. `recomputed.py` gives that its derivatives under
-`torch.func`, and `dropped.py` under plain autograd, where the graph itself can stay.
+`first_run.py` notes what the call reads, and `rerun.py` makes it a pure function of that. Under
+`torch.func`, `recomputed.py` puts that function in the place of the graph. Under plain autograd the
+graph has to stay, since no mode sees what `Function.apply` is given, and `dropped.py` empties it.
 """
 
 from collections.abc import Callable
@@ -12,8 +13,8 @@ import torch
 import torch.utils.checkpoint
 
 from functx._checkpoint.dropped import drop_saved_tensors
+from functx._checkpoint.first_run import FirstRun
 from functx._checkpoint.recomputed import attach_derivatives, is_dual_level_open
-from functx._checkpoint.runs import Call
 from functx._core.checks import check_callable, named_after
 from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
@@ -67,14 +68,14 @@ def _eager(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
         log_slow_path("checkpoint keeps the intermediate results of f, as %s", obstacle)
         return f(*args, **kwargs)
     first_node = node_count()
-    call = Call(f, args, kwargs)
-    if call.obstacle:
-        log_slow_path("checkpoint keeps the intermediate results of f, as %s", call.obstacle)
+    first = FirstRun(f, args, kwargs)
+    if first.obstacle:
+        log_slow_path("checkpoint keeps the intermediate results of f, as %s", first.obstacle)
     elif in_transform():
-        return attach_derivatives(call)
+        return attach_derivatives(first)
     else:
-        drop_saved_tensors(call, first_node)
-    return call.result
+        drop_saved_tensors(first, first_node)
+    return first.result
 
 
 def _obstacle() -> str | None:

@@ -10,8 +10,8 @@ from torch.func import debug_unwrap
 from torch.utils.weak import WeakIdKeyDictionary
 
 from functx._torch.calls import Calls, map_tensors
-from functx._torch.running import in_transform
-from functx._torch.suspended import without_suspended
+from functx._torch.running import in_transform, running_transforms
+from functx._torch.substituting import are_of_vmap, batched_like, level_of, unwrappings
 from functx._torch.wrappers import whole_batch
 
 BATCHED_CLOSURE = (
@@ -78,7 +78,7 @@ class Closure:
                 yield
                 return
             try:
-                with _substituting(lambda x: without_suspended(x, self._tracked, _plain)):
+                with _substituting(self._untracked):
                     yield
             except RuntimeError as error:
                 if self._wrapped:
@@ -88,12 +88,23 @@ class Closure:
                     )
                 raise
 
+    def _untracked(self, x: Tensor) -> Tensor:
+        """`x`, with a plain tensor for the one from outside that it is, or that a `vmap` maps.
 
-def _plain(x: Tensor) -> Tensor:
-    plain = whole_batch(x)
-    if plain.ndim > x.ndim:
-        raise ValueError(BATCHED_CLOSURE)
-    return plain
+        A transform that starts here counts its levels from 1 again. So a wrapper is from outside if
+        it was noted, or if no running transform can have made it.
+        """
+        layers, depth = unwrappings(x), len(running_transforms())
+        for at, layer in enumerate(layers):
+            if layer in self._tracked or level_of(layer) > depth:
+                plain = whole_batch(layer)
+                if plain.ndim > layer.ndim:
+                    raise ValueError(BATCHED_CLOSURE)
+                return batched_like(layers[:at], plain)
+            if not are_of_vmap([layer]):
+                break
+            depth = level_of(layer) - 1
+        return x
 
 
 def _substituting(substitute: Callable[[Tensor], Tensor]) -> Calls:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterable
 from functools import cache
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -17,7 +17,10 @@ from torch._functorch import eager_transforms
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
+from functx._torch.graph import nodes_below
+
 _TRANSFORMS_FILE = eager_transforms.__file__
+_END_OF_GRAD = ["_autograd_grad", "grad_and_value_impl"]
 
 
 class Saved(NamedTuple):
@@ -51,21 +54,22 @@ def node_count() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
-def saved_since(count: int, outputs: Iterable[Tensor], inputs: Iterable[Tensor]) -> list[Saved]:
+def saved_since(count: int, outputs: list[Tensor], inputs: Iterable[Tensor]) -> list[Saved]:
     """What the nodes between `inputs` and `outputs` hold, if made since `count`, oldest first."""
-    pending: list[tuple[Any, Any]] = [(y.grad_fn, y) for y in outputs]
-    made, ends, owners = range(count, node_count()), {None, *(x.grad_fn for x in inputs)}, {}
-    while pending:
-        node, owner = pending.pop()
-        if node not in ends and node not in owners and node._sequence_nr() in made:
-            owners[node] = owner if isinstance(node, BackwardCFunction) else node
-            pending += [(source, owners[node]) for source, _ in node.next_functions]
+    made, ends = range(count, node_count()), {x.grad_fn for x in inputs}
+
+    def is_inside(node: Any) -> bool:
+        return node not in ends and node._sequence_nr() in made
+
+    nodes: Iterable[Any] = nodes_below([y.grad_fn for y in outputs], through=is_inside)
     found = []
-    for node in sorted(owners, key=lambda node: node._sequence_nr()):
-        for name in _names(type(node)):
+    for node in sorted(filter(is_inside, nodes), key=lambda node: node._sequence_nr()):
+        is_custom = isinstance(node, BackwardCFunction)
+        for name in ["tensors"] if is_custom else _names_in(node.__class__):
             handles = getattr(node, f"_raw_saved_{name}")
             listed = enumerate(handles) if isinstance(handles, tuple) else [(None, handles)]
-            found += [Saved(node, name, at, handle, owners[node]) for at, handle in listed]
+            owner = outputs if is_custom else None
+            found += [Saved(node, name, at, handle, owner) for at, handle in listed]
     return found
 
 
@@ -81,8 +85,9 @@ def is_last_pass(thread: int) -> bool:
         codes = _call_stack(own)
         if engine in codes:
             callers = takewhile(lambda code: code is not engine, codes[codes.index(engine) + 1 :])
-            names = [code.co_name for code in callers if code.co_filename == _TRANSFORMS_FILE]
-            return names[:2] == ["_autograd_grad", "grad_and_value_impl"]
+            # Function modes come between the engine and the transform that started it.
+            starters = dropwhile(lambda code: code.co_filename != _TRANSFORMS_FILE, callers)
+            return [code.co_name for code in starters][:2] == _END_OF_GRAD
     return False
 
 
@@ -100,14 +105,8 @@ def _call_stack(thread: int) -> list[CodeType]:
     return codes
 
 
-def _names(kind: Any) -> list[str]:
-    if issubclass(kind, BackwardCFunction):
-        return ["tensors"]  # Not cached: `torch.func` makes a class for each call.
-    return _names_in_builtin(kind)
-
-
 @cache
-def _names_in_builtin(kind: Any) -> list[str]:
+def _names_in(kind: Any) -> list[str]:
     return [name[len("_raw_saved_") :] for name in dir(kind) if name.startswith("_raw_saved_")]
 
 

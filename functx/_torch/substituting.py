@@ -31,6 +31,12 @@ def of_substitute(question: Callable[[Tensor], _R]) -> Callable[[Tensor], _R]:
     return ask
 
 
+@of_substitute
+def substitute_of(x: Tensor) -> Tensor:
+    """What a call gets in place of `x`."""
+    return x
+
+
 def address_of(x: Tensor) -> int:
     """What identifies `x` while it lives. Its Python object may be made much later than itself."""
     return x._cdata

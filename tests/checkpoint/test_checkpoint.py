@@ -362,6 +362,53 @@ def test_an_output_may_be_changed_in_place(gradient):
     assert_changes_nothing(job)
 
 
+@either
+def test_a_write_to_an_output_that_views_an_input_reaches_the_input(gradient):
+    def job(wrap):
+        def loss(x):
+            wrap(lambda x: x[:2])(x := 2 * x).mul_(3)
+            return x.sin().sum()
+
+        return gradient(loss)(double(3))
+
+    assert_changes_nothing(job)
+
+
+def test_a_write_to_outputs_that_share_memory_is_exact_or_loud():
+    def loss(wrap, factor=None):
+        def f(x):
+            y, view = wrap(lambda x: (y := 2 * x, y[:2]))(x)
+            if factor:
+                y.mul_(factor)
+            return (3 * view).sin().sum()
+
+        return f
+
+    x = double(3)
+    assert_changes_nothing(lambda wrap: (grad(loss(wrap))(x), backward(loss(wrap, 3))(x)))
+    with pytest.raises(ValueError, match="returned it beside a view"):
+        grad(loss(checkpoint, 3))(x)
+
+
+def test_an_argument_that_reaches_an_inner_grad_through_a_closure_is_exact_or_loud():
+    def loss(wrap):
+        return lambda x: wrap(lambda y: y * grad(lambda x: x.sin().sum())(x))(x).sum()
+
+    assert_changes_nothing(lambda wrap: backward(loss(wrap))(double(3)))
+    with pytest.raises(ValueError, match="use the argument"):
+        grad(loss(checkpoint))(double(3))
+
+
+def test_plain_autograd_inside_a_transform_is_exact_and_logged():
+    def f(x):
+        return x * torch.autograd.grad(x.sin().prod(), x, create_graph=True)[0]
+
+    x = double(3)
+    with slow_paths() as messages:
+        assert_close(hessian(total(checkpoint(f)))(x), hessian(total(f))(x))
+    assert "torch.autograd.grad" in messages[0]
+
+
 @pytest.mark.parametrize("gradient", [backward, grad, lambda f: backward(total(vmap(f)))])
 @pytest.mark.parametrize("depth", [1, 2])
 def test_f_runs_once_each_way_and_no_intermediate_outlives_a_run(gradient, depth):

@@ -1,5 +1,6 @@
 """`checkpoint` inside functx's other transforms, and those inside it."""
 
+
 import pytest
 import torch
 from torch import nn
@@ -75,6 +76,19 @@ AROUND = {
 def test_inside_a_transform(job):
     x = double(3, 4)
     assert_close(job(checkpoint, x), job(lambda f: f, x))
+
+
+JACOBIANS = {
+    "masked": lambda f: functx.masked_jacrev(f, [0, 2]),
+    "masked, in chunks": lambda f: functx.masked_jacrev(f, [0, 2], chunk_size=1),
+    "sparse": lambda f: lambda x: functx.sparse_jacobian(f)(x).values,
+}
+
+
+@pytest.mark.parametrize("jacobian", JACOBIANS.values(), ids=JACOBIANS)
+def test_inside_a_transform_inside_grad(jacobian):
+    x = double(4)
+    assert_close(*[grad(total(jacobian(chain(wrap))))(x) for wrap in (checkpoint, lambda f: f)])
 
 
 def sparse_solve(x):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.func import grad, vjp
 
+from functx._torch.products import pull_back
 from functx._torch.saved import is_last_pass, node_count, release_saved, saved_since
 
 
@@ -48,11 +49,12 @@ def test_only_the_pass_that_ends_grad_is_the_last():
     def f(x):
         (y := x * 2).register_hook(lambda _: seen.append(is_last_pass(thread)))
         torch.autograd.grad(y.sin(), x, create_graph=True)
+        pull_back([y], [x], [y])
         return y.cos()
 
     grad(f)(x := torch.ones(()))
     vjp(f, x)[1](x)
-    assert seen == [False, True, False, False]
+    assert seen == [False, False, True, False, False, False]
     assert not is_last_pass(thread)
 
 

@@ -1,11 +1,10 @@
-"""In a custom Function's `forward`, the wrappers of outer transforms can be told from new ones."""
+"""In a custom Function's `forward`, no transform runs, and those that start count from 1 again."""
 
 import torch
-from torch.func import debug_unwrap, grad, vmap
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.func import grad, vmap
 
 from functx._torch.running import running_transforms
-from functx._torch.suspended import without_suspended
+from functx._torch.substituting import level_of
 
 
 class Below(torch.autograd.Function):
@@ -18,18 +17,13 @@ class Below(torch.autograd.Function):
         pass
 
 
-def test_only_suspended_wrappers_are_replaced():
-    plain = torch.tensor([5.0, 7.0])
-
-    def swapped(x):
-        return without_suspended(x, WeakIdKeyDictionary(), lambda _: plain)
-
+def test_outer_wrappers_keep_their_levels_and_new_ones_start_again():
     def below(outer):
         assert not running_transforms()
-        assert swapped(outer) is plain
-        assert grad(lambda own: swapped(own).square().sum())(plain + 1).tolist() == [12, 16]
-        assert vmap(swapped)(plain + 1).tolist() == [6, 8]
-        return vmap(swapped)(outer)
+        assert level_of(outer) == 2
+        return vmap(lambda own: own * level_of(own))(torch.ones(1))
 
-    _, got = grad(lambda x: (x.sum(), Below.apply(lambda: below(x))), has_aux=True)(torch.ones(2))
-    assert debug_unwrap(got).tolist() == [5, 7]
+    def f(x):
+        return x * Below.apply(lambda: below(x)).sum()
+
+    assert grad(grad(lambda x: f(x) * x))(torch.ones(())) == 2

@@ -1,0 +1,180 @@
+"""Running a function as it is, and noting what it reads, writes and draws."""
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import grad
+from torch.func import debug_unwrap
+from torch.nn.parameter import is_lazy
+
+from functx._checkpoint.runs import QUERIES, SHAPE_QUERIES, Read, Run
+from functx._core.checks import describe
+from functx._core.draws import Draws
+from functx._torch.calls import Calls, tensors_in, unseen
+from functx._torch.intercepting import handlers
+from functx._torch.operators import Operator, name_of, named_arguments, written_arguments
+from functx._torch.running import is_traced, running_transforms
+from functx._torch.settings import eager_stance
+from functx._torch.substituting import (
+    address_of,
+    are_of_vmap,
+    batched_like,
+    substitute_of,
+    unwrappings,
+)
+from functx._torch.trees import torch_pytree
+from functx._torch.wrappers import derivatives_of, is_batched, storage_id
+
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class FirstRun(Run):
+    """Runs `f(*args, **kwargs)`.
+
+    Attributes:
+        result: What `f` returned.
+        outputs: The tensors in it that `f` made, by their position among its leaves.
+        inputs: The arguments' tensors and the others that `f` read, as they were before it ran.
+        written: Those that it wrote to.
+        arguments: The leaves of the arguments, with its `Read` for each tensor.
+        storages: The memory that it allocated.
+        verdicts: Of `bool` on batched tensors, which only an enclosing mode can give.
+        obstacle: Why `f` cannot be run again, or None.
+    """
+
+    def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]):
+        super().__init__()
+        self.f, self.draws = f, Draws()
+        self.inputs: dict[Read, Tensor] = {}
+        self.written: dict[Read, Tensor] = {}  # with the plain value that each had
+        self.storages: set[int | None] = set()
+        self.verdicts: list[bool] = []
+        self.obstacle: str | None = None
+        self._originals: list[Tensor] = []  # held, so that their addresses stay theirs
+        self._plain: dict[int, Read] = {}  # by the address of the input without its wrappers
+        self._sharing: dict[int | None, list[Read]] = {}  # by storage, the inputs that view it
+        self._pinned: set[Read] = set()  # wrapped by a `grad` or `jvp` in `f`, which no mode sees
+        self._in_call = False
+
+        # functx's own trees would turn every mapping into a dict, and `f` may rely on its type.
+        given, self.structure = torch_pytree.tree_flatten((args, kwargs))
+        own = [substitute_of(x) if isinstance(x, Tensor) else x for x in given]
+        if any(x is not y for x, y in zip(given, own, strict=True)):
+            args, kwargs = torch_pytree.tree_unflatten(own, self.structure)
+        with unseen():
+            self.arguments = [
+                self._read_of(x, x, True) if isinstance(x, Tensor) else x for x in own
+            ]
+        watching = Calls(self._call, substitutes=True)
+        with eager_stance(), self.draws.repeating(self._operator) as self.drawn, watching:
+            self.result = f(*args, **kwargs)
+
+        leaves = enumerate(torch_pytree.tree_leaves(self.result))
+        self.outputs = {at: y for at, y in leaves if isinstance(y, Tensor) and self.has_made(y)}
+        self.storages -= {None, *self._sharing}
+        with unseen():
+            self.obstacle = self.obstacle or self._obstacle_in_inputs()
+            for read, before in self.written.items():
+                self.inputs[read] = batched_like(unwrappings(self.inputs[read]), before)
+
+    def _read_of(self, original: Tensor, given: Tensor, is_argument: bool = False) -> Read:
+        if (address := address_of(original)) not in self.outside:
+            read = Read(weakref.ref(original), given.shape, given.requires_grad, is_argument)
+            self.outside[address], self.inputs[read] = read, given
+            self._originals.append(original)
+            self._plain.setdefault(address_of(debug_unwrap(given)), read)
+            self._sharing.setdefault(storage_id(given), []).append(read)
+        return self.outside[address]
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in SHAPE_QUERIES:
+            return func(*args, **kwargs)
+        if is_traced():  # A trace follows tensors by their identity.
+            self.obstacle = "it runs a trace, such as the detection of a sparsity pattern"
+        elif not handlers():
+            self.obstacle = "it hides operators, as functx does when it fills a cache of its own"
+        elif func is grad and 0 < self.level == len(running_transforms()):
+            self.obstacle = "it calls torch.autograd.grad on the graph of a transform around it"
+        was_in_call, self._in_call = self._in_call, True
+        try:
+            for x in tensors_in(*args, kwargs):
+                if not self.has_made(x):
+                    self._note_use(x, func)
+            result = func(*args, **kwargs)
+        finally:
+            self._in_call = was_in_call
+        if func is Tensor.__bool__ and is_batched(args[0]):
+            self.verdicts.append(result)
+        elif func is not substitute_of:
+            self.note_result(result)
+        return result
+
+    def _note_use(self, x: Tensor, func: Any) -> None:
+        if is_lazy(x):
+            self.obstacle = "it initialises a lazy module"
+            return
+        substitute = substitute_of(x)  # An enclosing checkpoint may be in its second run.
+        with unseen():
+            wrappers, given = self.peel(substitute)
+            read = self._read_of(unwrappings(x)[len(wrappers)], given)
+        if read.first_use is None and func not in QUERIES:
+            read.first_use = func
+        if not (read.is_argument or are_of_vmap(wrappers)):
+            self._pinned.add(read)
+        if func == _SET_DATA:
+            self._save(read)
+
+    def _operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._in_call and name_of(op) != "aten::lift_fresh":
+            for address in {address_of(x) for x in tensors_in(*args, kwargs)} - self.made:
+                if address not in self._plain or not self._plain[address].is_argument:
+                    self.obstacle = f"it runs {name_of(op)} outside Python, not on an argument"
+        for x in _written_by(op, args, kwargs):
+            for read in self._sharing.get(storage_id(x), ()):
+                self._save(read)
+        result = op(*args, **kwargs)
+        for y in tensors_in(result):
+            if (address := address_of(y)) not in self._plain:
+                self.made.add(address)
+                self.storages.add(storage_id(y))
+        return result
+
+    def _save(self, read: Read) -> None:
+        """Keep the value of an input that is about to be written to."""
+        if read not in self.written:
+            with unseen():
+                self.written[read] = debug_unwrap(self.inputs[read]).clone()
+
+    def _obstacle_in_inputs(self) -> str | None:
+        if any(draw.name in ("aten::_cudnn_rnn", "aten::miopen_rnn") for draw in self.drawn):
+            return "the dropout of a fused recurrent layer has a random state of its own"
+        aliased = {read for views in self._sharing.values() if len(views) > 1 for read in views}
+        for read, x in self.inputs.items():
+            if read in self.written and any(derivatives_of(x)):
+                return f"it writes to {describe(x)}, which is differentiated"
+            if read in self.written and read in self._pinned | aliased:
+                return f"it writes to {describe(x)}, and also reads that through another tensor"
+            if read in self._pinned and (any(derivatives_of(x)) or is_batched(x)):
+                return f"it gives a transform {describe(x)} that is not among its arguments"
+            if debug_unwrap(x).is_inference():
+                return "it reads a tensor that was made in inference mode"
+        return None
+
+
+def _written_by(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not (names := _names_written_by(op)):
+        return []
+    named = named_arguments(op, args, kwargs)
+    if "running_mean" in names and not named.get("training", True):
+        return []
+    return tensors_in([named[name] for name in names])
+
+
+@cache
+def _names_written_by(op: Operator) -> list[str]:
+    """The batch norm kernels write to their running statistics, and do not declare it."""
+    updates = name_of(op).endswith(("_batch_norm", "batch_norm_update_stats"))
+    return ["running_mean", "running_var"] if updates else written_arguments(op)

@@ -28,6 +28,13 @@ def test_only_entries_that_run_and_agree_are_timed(monkeypatch):
     assert "No module named 'no_such_peer'" in " ".join(row("missing", outcome))
 
 
+def test_peak_memory_is_printed_where_it_is_asked_for(monkeypatch):
+    monkeypatch.setattr(contest, "SECONDS_PER_TURN", 0.001)
+    entries = {FUNCTX: lambda: Entry(lambda: torch.ones(500_000).sum())}
+    assert "peak 2.0 MB" in row(FUNCTX, hold(entries, memory=True))[0]
+    assert "peak" not in row(FUNCTX, hold(entries))[0]
+
+
 @pytest.mark.parametrize(
     ("theirs", "wanted"), [(4, "2.0× faster"), (2.1, "level"), (1, "**2.0× slower**")]
 )

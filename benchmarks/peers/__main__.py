@@ -10,7 +10,7 @@ from importlib import metadata
 
 import torch
 
-from benchmarks.__main__ import duration
+from benchmarks.__main__ import duration, megabytes
 from benchmarks.harness import KEEP_MEMORY
 from benchmarks.peers.contest import COMPILED, CONTESTS, FUNCTX, Outcome, hold
 
@@ -42,7 +42,8 @@ def row(label: str, outcome: Outcome) -> list[str]:
         else ""
         for ours in (FUNCTX, COMPILED)
     ]
-    return [duration(outcome.seconds[label]), first_call, *verdicts]
+    peak = f", peak {megabytes(outcome.peaks[label])}" if label in outcome.peaks else ""
+    return [duration(outcome.seconds[label]) + peak, first_call, *verdicts]
 
 
 def verdict(ours: float, theirs: float) -> str:
@@ -64,7 +65,7 @@ def print_table(names: list[str], with_compiler: bool) -> int:
             for label, make in CONTESTS[name].build().items()
             if with_compiler or not label.endswith(", compiled")
         }
-        outcome = hold(entries)
+        outcome = hold(entries, CONTESTS[name].memory)
         status |= bool(outcome.disagrees)
         for label in entries:
             title = CONTESTS[name].title if label == FUNCTX else ""

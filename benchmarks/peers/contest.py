@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import Side, check_agreement, time_in_turn
+from benchmarks.harness import Side, check_agreement, peak_bytes, time_in_turn
 
 FUNCTX = "functx"
 COMPILED = "functx, compiled"
@@ -41,19 +41,25 @@ Entries = dict[str, Callable[[], Entry]]
 
 @dataclass
 class Contest:
-    """A job, with the function that makes its data and its entries, `FUNCTX` among them."""
+    """A job, with the function that makes its data and its entries, `FUNCTX` among them.
+
+    Attributes:
+        memory: Whether to take each entry's peak, which sees only torch's and Python's allocations.
+    """
 
     title: str
     topic: str
     build: Callable[[], Entries]
+    memory: bool = False
 
 
 @dataclass
 class Outcome:
-    """Seconds by label, or why there are none."""
+    """Seconds and peak bytes by label, or why there are none."""
 
     seconds: dict[str, float] = field(default_factory=dict)
     first_call: dict[str, float] = field(default_factory=dict)
+    peaks: dict[str, int] = field(default_factory=dict)
     cannot_run: dict[str, str] = field(default_factory=dict)
     disagrees: dict[str, str] = field(default_factory=dict)
 
@@ -61,11 +67,14 @@ class Outcome:
 CONTESTS: dict[str, Contest] = {}
 
 
-def contest(title: str) -> Callable[[Callable[[], Entries]], Callable[[], Entries]]:
+def contest(
+    title: str, memory: bool = False
+) -> Callable[[Callable[[], Entries]], Callable[[], Entries]]:
     """Register a function as a contest, under its name. Its module's name is the topic."""
 
     def register(build: Callable[[], Entries]) -> Callable[[], Entries]:
-        CONTESTS[build.__name__] = Contest(title, build.__module__.rpartition(".")[2], build)
+        topic = build.__module__.rpartition(".")[2]
+        CONTESTS[build.__name__] = Contest(title, topic, build, memory)
         return build
 
     return register
@@ -101,7 +110,7 @@ def to_torch(tree: Any) -> Any:
     return jax.tree.map(lambda x: torch.from_numpy(np.array(x)), tree)
 
 
-def hold(entries: Entries) -> Outcome:
+def hold(entries: Entries, memory: bool = False) -> Outcome:
     """Check each entry against functx, then time those that agree."""
     outcome = Outcome()
     ours = entries[FUNCTX]()
@@ -132,6 +141,7 @@ def hold(entries: Entries) -> Outcome:
             outcome.first_call[label] = first_call
     del wanted
     outcome.seconds = _time_in_long_turns(sides)
+    outcome.peaks = {label: peak_bytes(side) for label, side in sides.items() if memory}
     return outcome
 
 

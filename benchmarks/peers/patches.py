@@ -123,11 +123,11 @@ def tiling(shape: tuple[int, ...], size: int = 32, halo: int = 6, batch: int = 4
     return {FUNCTX: lambda: Entry(lambda: tiled(volume)), "MONAI": with_monai}
 
 
-@contest("3-D U-Net on 96×96×64, in windows of 44 at step 32, 4 at a time")
+@contest("3-D U-Net on 96×96×64, in windows of 44 at step 32, 4 at a time", memory=True)
 def tiled_unet() -> Entries:
     return tiling((96, 96, 64))
 
 
-@contest("The same on 108×76×76, which MONAI's windows fit exactly")
+@contest("The same on 108×76×76, which MONAI's windows fit exactly", memory=True)
 def tiled_unet_exact_fit() -> Entries:
     return tiling((108, 76, 76))

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from functx._core.checks import TensorLike
 from functx._patches.geometry import Axis
-from functx._patches.kernels import crop, pad
+from functx._patches.padding import crop, pad
 from functx._patches.resolution import Resolution
-from functx._patches.tiling import Box, Piece, Run, layouts, windows_in
+from functx._patches.tiling import Box, Run, layouts
 from functx._patches.windows import Blend
 from functx._torch.questions import may_be_differentiated
-from functx._torch.running import is_traced
 
 _SLAB = 2**16  # the total weights that are held at a time
 
@@ -24,7 +23,7 @@ class Canvas:
     Attributes:
         axes: The tiles, at the resolution of the output.
         extents: Those of the result. Unless tiles are padded, the last window decides each.
-        pending: For each block of windows, the results that have yet to be blended.
+        pending: The results that have yet to be blended, by block and chunk.
     """
 
     def __init__(
@@ -35,9 +34,9 @@ class Canvas:
         along: Sequence[Resolution],
         window: TensorLike | str | None,
         padded: bool,
-        blocks: Sequence[Box],
+        chunks: int,
     ) -> None:
-        self.along, self.blocks, self.dtype, self.padded = along, blocks, first.dtype, padded
+        self.along, self.chunks, self.dtype, self.padded = along, chunks, first.dtype, padded
         self.axes = [
             Axis(dim, r.of(axis.padded), r.of(axis.size), r.of(axis.step), 1, 0, 0)
             for dim, axis, r in zip(dims, axes, along, strict=True)
@@ -47,46 +46,39 @@ class Canvas:
         ]
         self.blend = Blend(window, self.axes, first)
         # The backward pass of each write in place would cost the whole canvas.
-        only = len(blocks) == 1 and first.shape[0] == windows_in(blocks[0])
         factors = [first] if self.blend.weights is None else [first, self.blend.weights]
-        self.at_once = only or any(may_be_differentiated(x) for x in factors)
-        self.pending: list[list[tuple[Tensor, Box]]] = [[] for _ in blocks]
+        self.at_once = chunks == 1 or any(may_be_differentiated(x) for x in factors)
+        self.pending: dict[int, dict[int, tuple[Tensor, Box]]] = {}
         self.sums: Tensor | None = None
-        self.chunks = 0
 
-    def add(self, results: Tensor, chunk: Sequence[Piece]) -> None:
+    def add(self, results: Tensor, box: Box, block: int, chunk: int) -> None:
         """Take in the `[windows, *result]` of one chunk."""
-        self.chunks += 1
-        parts = results.split([windows_in(box) for _, box in chunk])
-        for part, (block, box) in zip(parts, chunk, strict=True):
-            self._note_extents(part, box)
-            self.pending[block].append((part, box))
+        self._note_extents(results, box)
+        self.pending.setdefault(block, {})[chunk] = results, box
         if self.at_once or any(extent < 0 for extent in self.extents):
             return
-        for waiting in self.pending:
-            for part, box in waiting:
-                sums, margins = self._summed(part, box)
+        for held in self.pending.values():
+            for part in held.values():
+                sums, margins = self._summed(*part)
                 if self.sums is None:
                     self.sums = pad(sums, margins, "constant")
                 else:
                     crop(self.sums, margins).add_(sums)
-        self.pending = [[] for _ in self.blocks]
+        self.pending = {}
 
-    def finish(self) -> Tensor:
+    def finish(self, blocks: Sequence[Box]) -> Tensor:
         """The weighted mean of all that was added."""
-        mean = self.sums
-        if mean is None:
-            for waiting, block in zip(self.pending, self.blocks, strict=True):
-                parts = [part for part, _ in waiting]
-                results = torch.cat(parts) if len(parts) > 1 else parts[0]
-                sums = pad(*self._summed(results, block), "constant")
-                mean = sums if mean is None else mean + sums
-            assert mean is not None
-            mean = self.blend.mean(mean)
-        else:
+        if self.sums is not None:
             slabs = min(self.chunks, math.prod(self.extents) // _SLAB + 1)
-            self.blend.divide_in_place(mean, 1 if is_traced() else slabs)
-        return mean.to(self.dtype).contiguous()
+            self.blend.divide_in_place(self.sums, slabs)
+            return self.sums.to(self.dtype).contiguous()
+        for block, held in self.pending.items():
+            parts = [held[chunk][0] for chunk in range(len(held))]
+            results = torch.cat(parts) if len(parts) > 1 else parts[0]
+            sums = pad(*self._summed(results, blocks[block]), "constant")
+            self.sums = sums if self.sums is None else self.sums + sums
+        assert self.sums is not None
+        return self.blend.mean(self.sums).to(self.dtype).contiguous()
 
     def _note_extents(self, results: Tensor, box: Box) -> None:
         for at, (axis, run) in enumerate(zip(self.axes, box, strict=True)):

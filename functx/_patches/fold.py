@@ -19,7 +19,8 @@ from functx._patches.geometry import (
     patches_shape,
     resolve_dims,
 )
-from functx._patches.kernels import check_extents_fit, crop, overlap_add
+from functx._patches.kernels import overlap_add
+from functx._patches.padding import check_extents_fit, crop
 from functx._patches.windows import Blend, check_window, divided, weights_of
 from functx._torch.questions import only_autograd
 

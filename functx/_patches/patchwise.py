@@ -1,6 +1,8 @@
 """A function run tile by tile, with its results blended."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +13,10 @@ from functx._core.checks import TensorLike, as_tensor, check_callable, describe,
 from functx._core.chunking import check_chunk_size, chunked
 from functx._core.dtypes import is_inexact
 from functx._patches.canvas import Canvas
-from functx._patches.geometry import Ints, as_list, axes_of, check_mode, per_dim
+from functx._patches.geometry import Axis, Ints, as_list, axes_of, check_mode, per_dim
 from functx._patches.resolution import Resolutions, Scale, tiled_dims
-from functx._patches.tiling import Piece, Windows, halo_runs, padded_runs, plan
+from functx._patches.tiling import Box, Run, Windows, chunks_of, runs_along
+from functx._patches.volumes import LoneVolumes, suits_onednn
 from functx._patches.windows import check_window
 from functx._portable import transformable
 
@@ -58,7 +61,7 @@ def patchwise(
         size: The extent of a tile. Like the next three, it is one value or one per dim.
         step: The distance between tiles, at most `size`.
         halo: Context on both sides of a tile, which `f` sees and which is cut from its result.
-            With a halo no tile is padded, and the last of each dim may have another extent.
+            With a halo no tile is padded, and the first and last of a dim may have other extents.
         scale: The output's resolution over the input's. A dict gives it by the key or position of
             an output, and is 1 for those that it leaves out.
         valid: Whether `f` drops the halo itself. The result is then `f` of `x` padded by `halo`.
@@ -92,48 +95,50 @@ def patchwise(
     scaled = [[r.of(k) for r, k in zip(along, sizes, strict=True)] for along in resolutions.all]
     check_window(window, sizes, *scaled)
     padded = not (valid or any(halos))
-    # A window that is nearly all halo, or that scales to nothing, may be too small for `f`.
-    shortest = [
-        max([min(halos[d], steps[d]), *[-(-rs[d].unit // rs[d].scaled) for rs in resolutions.all]])
-        for d in range(count)
-    ]
+    usual = math.prod([k + 2 * h for k, h in zip(sizes, halos, strict=True)])
+
+    def runs_of(d: int, axis: Axis) -> list[Run]:
+        if padded:
+            return [Run(0, axis.size, axis.patches, 0)]
+        vanishing = [(along[d].unit - 1) // along[d].scaled for along in resolutions.all]
+        return runs_along(axis, halos[d], valid, max([halos[d] * (1 if valid else 2), *vanishing]))
 
     def tiled(x: TensorLike, /) -> Any:
         x = as_tensor(x, "x")
         axes = axes_of(x.shape, dim, sizes, steps, 1, "cover", padding_mode)
-        runs = [
-            padded_runs(axis) if padded else halo_runs(axis, halos[d], valid, shortest[d])
-            for d, axis in enumerate(axes)
-        ]
-        blocks, chunks = plan(runs, axes, chunk_size)
+        blocks: list[Box] = list(itertools.product(*[runs_of(d, a) for d, a in enumerate(axes)]))
+        chunks = [chunks_of(block, axes, chunk_size, usual) for block in blocks]
+        order = [(block, at) for block, boxes in enumerate(chunks) for at in range(len(boxes))]
+        if not padded and len(order) > 2:  # The last window decides the extents of the result.
+            order = [order[0], order[-1], *order[1:-1]]
         windows = Windows(x, axes, padding_mode, blocks, chunks)
         canvases: list[Canvas] = []
         forms: list[Any] = []
 
-        def run_and_blend(chunk: Sequence[Piece]) -> pytree.Skeleton:
-            leaves, skeleton = _on_windows(f, windows.read(chunk), direct=chunk_size == 1)
-            extents, form = [run.extent for run in chunk[0].box], []
+        def run_and_blend(block: int, chunk: int) -> None:
+            box = chunks[block][chunk]
+            leaves, skeleton = _on_windows(f, windows.read(block, chunk), chunk_size == 1)
+            extents, form = [run.extent for run in box], []
             for at, along in enumerate(resolutions.of_outputs(skeleton)):
                 y, name = leaves[at], pytree.leaf_name("the output of f", skeleton, at)
                 dims = tiled_dims(y.shape[1:], dim, extents, along, name)
                 form.append(tuple([-1 if d in dims else n for d, n in enumerate(y.shape[1:])]))
                 if not forms:
-                    canvases.append(Canvas(y, axes, dims, along, window, padded, blocks))
+                    canvases.append(Canvas(y, axes, dims, along, window, padded, len(order)))
             if not forms:
-                forms.append((skeleton, form))
-            elif forms[0] != (skeleton, form):
+                forms.extend([skeleton, form])
+            elif forms != [skeleton, form]:
                 raise ValueError(
-                    f"f must return the same tree and shapes for every tile, got {forms[0][1]} "
+                    f"f must return the same tree and shapes for every tile, got {forms[1]} "
                     f"and then {form}, where -1 is a tiled dim"
                 )
             for canvas, y in zip(canvases, leaves, strict=True):
-                canvas.add(y, chunk)
-            return skeleton
+                canvas.add(y, box, block, chunk)
 
-        with chunked(len(chunks), 1, progress, "patchwise") as parts:
+        with chunked(len(order), 1, progress, "patchwise") as parts:
             for part in parts:
-                skeleton = run_and_blend(chunks[part.start])
-        return pytree.unflatten(skeleton, [canvas.finish() for canvas in canvases])
+                run_and_blend(*order[part.start])
+        return pytree.unflatten(forms[0], [canvas.finish(blocks) for canvas in canvases])
 
     return named_after(f, tiled)
 
@@ -156,6 +161,9 @@ def _on_windows(f: Callable[[Tensor], Any], windows: Tensor, direct: bool) -> py
 
     if direct:
         return pytree.Flat([y.unsqueeze(0) for y in on_window(windows[0])], skeletons[0])
+    if suits_onednn(windows):
+        with LoneVolumes():
+            return _on_windows(transformable(f), windows, direct=True)
     try:
         leaves = list(torch.vmap(transformable(on_window), randomness="different")(windows))
     except RuntimeError as error:

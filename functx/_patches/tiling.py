@@ -1,11 +1,11 @@
 """Which windows of its input `patchwise` runs a function on, and in which chunks.
 
-Tile `i` of a dim is `[i * step, i * step + size)`. Its window has `halo` more on both sides. Unless
-padding stands in for what lies outside, the tiles near an end share one window. With a size and
-step of 8 and a halo of 2, a dim of 34 has:
+Tile `i` of a dim is `[i * step, i * step + size)`. Its window has `halo` more on both sides, as far
+as there is an input. The tiles near an end share one window. With a size and step of 8 and a halo
+of 2, a dim of 35 has:
 
-    window    [0, 12)   [6, 18)   [14, 26)   [22, 34)
-    tiles     [0, 8)    [8, 16)   [16, 24)   [24, 32) and [32, 34)
+    window    [0, 10)   [6, 18)   [14, 26)   [22, 35)
+    tiles     [0, 8)    [8, 16)   [16, 24)   [24, 32) and [32, 35)
 """
 
 import itertools
@@ -18,7 +18,8 @@ from torch import Tensor
 
 from functx._core.memory import check_fits
 from functx._patches.geometry import Axis
-from functx._patches.kernels import extract, pad, widened
+from functx._patches.kernels import extract
+from functx._patches.padding import pad, widened
 from functx._torch.questions import may_be_differentiated
 
 
@@ -36,76 +37,39 @@ class Run(NamedTuple):
 Box: TypeAlias = Sequence[Run]
 
 
-class Piece(NamedTuple):
-    """A box that fits in a chunk, and the number of the larger box that it was cut from."""
-
-    block: int
-    box: Box
-
-
-def padded_runs(axis: Axis) -> list[Run]:
-    """Each tile is its own window, and the last may reach into the padding."""
-    return [Run(0, axis.size, axis.patches, 0)]
-
-
-def halo_runs(axis: Axis, halo: int, valid: bool, shortest: int) -> list[Run]:
+def runs_along(axis: Axis, halo: int, valid: bool, slack: int) -> list[Run]:
     """The windows along one dim. The last stops at the end, which `valid` pads by `halo`.
 
-    The last window is longer than the others if it would otherwise own under `shortest` elements.
+    A remainder of at most `slack` elements gets no window of its own, which would be mostly halo.
     """
     step, window, tiles = axis.step, axis.size + 2 * halo, axis.patches
-    if valid or halo == 0:
-        last = tiles - 1
-        if last > 0 and axis.extent - last * step < shortest:
-            last -= 1
-        runs = [Run(-halo, window, last, 0)]
-    elif axis.extent <= window:
+    head = 0 if valid or halo == 0 else halo // step + 1  # the tiles whose window starts at 0
+    last = max((axis.extent - axis.size - slack + step - 1) // step, 0)
+    if last < head:
         return [Run(0, axis.extent, 1, 0, tiles)]
-    else:
-        head, last = halo // step + 1, (axis.extent - window + halo + step - 1) // step
-        runs = [Run(0, window, 1, 0, head), Run(head * step - halo, window, last - head, head)]
+    runs = [Run(0, (head - 1) * step + axis.size + halo, 1, 0, head)] if head else []
     start, end = last * step - halo, axis.extent + (halo if valid else 0)
-    runs.append(Run(start, end - start, 1, last, tiles - last))
-    return [run for run in runs if run.windows > 0]
+    if end - start == window and last == tiles - 1:
+        return [*runs, Run(head * step - halo, window, tiles - head, head)]
+    if last > head:
+        runs.append(Run(head * step - halo, window, last - head, head))
+    return [*runs, Run(start, end - start, 1, last, tiles - last)]
 
 
 def windows_in(box: Box) -> int:
     return math.prod([run.windows for run in box])
 
 
-def plan(
-    runs: Sequence[Sequence[Run]], axes: Sequence[Axis], chunk_size: int | None
-) -> tuple[list[Box], list[list[Piece]]]:
-    """The blocks that `runs` span, and chunks of at most `chunk_size` windows of one shape."""
-    alike = [
-        [along] if along[0].extent == along[-1].extent else [along[:-1], along[-1:]]
-        for along in runs
-    ]
-    blocks: list[Box] = []
-    chunks: list[list[Piece]] = []
-    for group in itertools.product(*alike):
-        filled = 0
-        for block in itertools.product(*group):
-            for box in _split(block, axes, chunk_size):
-                if filled == 0 or (chunk_size and filled + windows_in(box) > chunk_size):
-                    chunks.append([])
-                    filled = 0
-                chunks[-1].append(Piece(len(blocks), box))
-                filled += windows_in(box)
-            blocks.append(block)
-    if len(alike) < sum([len(groups) for groups in alike]):
-        # The last window decides the extents of the result, so it runs early.
-        chunks = [chunks[0], chunks[-1], *chunks[1:-1]]
-    return blocks, chunks
+def chunks_of(block: Box, axes: Sequence[Axis], chunk_size: int | None, usual: int) -> list[Box]:
+    """Boxes that list the windows of `block` in order.
 
-
-def _split(block: Box, axes: Sequence[Axis], chunk_size: int | None) -> list[Box]:
-    """Boxes of at most `chunk_size` windows, which list those of `block` in order."""
+    Each holds at most `chunk_size` windows, and fewer if they have over the `usual` elements.
+    """
     if chunk_size is None:
         return [block]
-    parts, room = [], chunk_size
-    for run, axis in zip(block[::-1], axes[::-1], strict=True):
-        start, extent, windows, first, tiles = run
+    room = chunk_size * usual // max(math.prod([run.extent for run in block]), usual)
+    parts = []
+    for (start, extent, windows, first, tiles), axis in zip(block[::-1], axes[::-1], strict=True):
         length = max(min(room, windows), 1)
         parts.append(
             [
@@ -118,65 +82,49 @@ def _split(block: Box, axes: Sequence[Axis], chunk_size: int | None) -> list[Box
 
 
 class Windows:
-    """The windows of `x`, chunk by chunk."""
+    """The windows of `x`, for `blocks` of like windows that are each divided into `chunks`."""
 
     def __init__(
-        self,
-        x: Tensor,
-        axes: Sequence[Axis],
-        mode: str,
-        blocks: Sequence[Box],
-        chunks: Sequence[Sequence[Piece]],
+        self, x: Tensor, axes: Sequence[Axis], mode: str, blocks: list[Box], chunks: list[list[Box]]
     ) -> None:
-        self.x, self.axes, self.mode = x, axes, mode
-        self.precut: list[list[Tensor]] = []
+        self.x, self.axes, self.mode, self.chunks = x, axes, mode, chunks
+        self.precut: list[Sequence[Tensor]] = []
         if may_be_differentiated(x):  # The backward pass of each slice would cost all of `x`.
-            counts: list[list[int]] = [[] for _ in blocks]
-            for chunk in chunks:
-                for block, box in chunk:
-                    counts[block].append(windows_in(box))
             wide = widened(x)
-            for box, sizes in zip(blocks, counts, strict=True):
-                windows = self._cut(wide, box).to(x.dtype).flatten(0, len(axes) - 1)
-                self.precut.append(list(windows.split(sizes))[::-1])
+            for block, boxes in zip(blocks, chunks, strict=True):
+                windows = _cut(wide, axes, mode, block).to(x.dtype).flatten(0, len(axes) - 1)
+                self.precut.append(windows.split([windows_in(box) for box in boxes]))
 
-    def read(self, chunk: Sequence[Piece]) -> Tensor:
+    def read(self, block: int, chunk: int) -> Tensor:
         """`[windows, *window]`. It is a copy, since the caller's function may write to it."""
-        parts = [
-            self.precut[block].pop() if self.precut else self._cut(self.x, box)
-            for block, box in chunk
-        ]
-        if len(parts) == 1:
-            parts = [parts[0].clone(memory_format=torch.contiguous_format)]
-        parts = [part.flatten(0, part.ndim - self.x.ndim - 1) for part in parts]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        if self.precut:
+            return self.precut[block][chunk].clone(memory_format=torch.contiguous_format)
+        grid = _cut(self.x, self.axes, self.mode, self.chunks[block][chunk])
+        return grid.clone(memory_format=torch.contiguous_format).flatten(0, len(self.axes) - 1)
 
-    def _cut(self, x: Tensor, box: Box) -> Tensor:
-        """`[*grid, *window]`."""
-        local, shape = [], list(x.shape)
-        for axis, run in zip(self.axes, box, strict=True):
-            length = (run.windows - 1) * axis.step + run.extent
-            before, after = max(-run.start, 0), max(run.start + length - axis.extent, 0)
-            inside = length - before - after
-            local.append(Axis(axis.dim, inside, run.extent, axis.step, 1, before, after))
-            shape[axis.dim] = run.windows * run.extent
-        needed, fix = math.prod(shape) * x.element_size(), "use a larger step or smaller chunks"
-        check_fits(needed, x.device, "the tiles that are held at once", fix, [x])
-        patches = extract(self._padded_part(x, box, local), local)
-        return patches.movedim(*layouts(local, patches.ndim))
 
-    def _padded_part(self, x: Tensor, box: Box, local: Sequence[Axis]) -> Tensor:
-        if self.mode == "constant" or all(axis.padded == axis.extent for axis in local):
-            for axis, run in zip(local, box, strict=True):
-                x = x.narrow(axis.dim, run.start + axis.before, axis.extent)
-            return pad(x, local, "constant")
-        # The padding may copy elements from outside the box.
+def _cut(x: Tensor, axes: Sequence[Axis], mode: str, box: Box) -> Tensor:
+    """`[*grid, *window]`."""
+    local, shape = [], list(x.shape)
+    for axis, run in zip(axes, box, strict=True):
+        length = (run.windows - 1) * axis.step + run.extent
+        before, after = max(-run.start, 0), max(run.start + length - axis.extent, 0)
+        inside = length - before - after
+        local.append(Axis(axis.dim, inside, run.extent, axis.step, 1, before, after))
+        shape[axis.dim] = run.windows * run.extent
+    needed, fix = math.prod(shape) * x.element_size(), "use a larger step or smaller chunks"
+    check_fits(needed, x.device, "the tiles that are held at once", fix, [x])
+    if mode == "constant" or all(axis.padded == axis.extent for axis in local):
+        for axis, run in zip(local, box, strict=True):
+            x = x.narrow(axis.dim, run.start + axis.before, axis.extent)
+        x = pad(x, local, "constant")
+    else:  # The padding may copy elements from outside the box.
         dims, front, index = [axis.dim for axis in local], list(range(len(local))), []
         for at, axis in enumerate(local):
             position = torch.arange(axis.padded, device=x.device) + box[at].start
-            source = self.axes[at].source_of(position, self.mode)
-            index.append(source.view(-1, *[1] * (len(local) - 1 - at)))
-        return x.movedim(dims, front)[tuple(index)].movedim(front, dims)
+            index.append(axes[at].source_of(position, mode).view(-1, *[1] * (len(local) - 1 - at)))
+        x = x.movedim(dims, front)[tuple(index)].movedim(front, dims)
+    return extract(x, local).movedim(*layouts(local, x.ndim + len(local)))
 
 
 def layouts(axes: Sequence[Axis], ndim: int) -> tuple[list[int], list[int]]:

@@ -9,8 +9,9 @@ from torch import Tensor
 from functx._core.checks import TensorLike, as_tensor
 from functx._core.memory import check_fits
 from functx._patches.geometry import Axis, Ints, Padding, as_shape, axes_of
-from functx._patches.kernels import extract, pad, widened
+from functx._patches.kernels import extract
 from functx._patches.numbers import factor_dtype
+from functx._patches.padding import pad, widened
 from functx._patches.scale_grad import rescaled
 from functx._torch.questions import may_be_differentiated
 

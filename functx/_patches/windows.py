@@ -11,8 +11,9 @@ from functx._core.chunking import chunks
 from functx._core.guards import checked
 from functx._core.memory import check_fits
 from functx._patches.geometry import Axis
-from functx._patches.kernels import crop, overlap_add, take
+from functx._patches.kernels import overlap_add
 from functx._patches.numbers import as_real, factor_dtype
+from functx._patches.padding import crop, take
 
 _NAMED = ("hann", "gaussian")
 

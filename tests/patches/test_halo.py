@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from benchmarks.harness import peak_bytes
 from functx import patchwise
 from tests import nesting
+from tests.operators import operators_run
 from tests.patches import plain
 
 MODES = ["constant", "reflect", "replicate", "circular"]
@@ -113,13 +114,14 @@ def mixing(tile):
 
 
 def by_a_loop(f, x, sizes, steps, halos, scale, window):
-    """Each tile from its own window: the first to reach the end, if that comes earlier."""
+    """Each tile from its own window, or from the one that it shares at an end."""
     per_dim = []
     for n, k, s, h in zip(x.shape, sizes, steps, halos, strict=True):
-        starts = [max(i * s - h, 0) for i in range(n + 1)]
-        last = next(start for start in starts if start + k + 2 * h >= n)
         tiles = range(0, max(n - k, 0) + s, s)
-        per_dim.append([(t, min(starts[t // s], last), k, k + 2 * h) for t in tiles])
+        last = max(next(t for t in tiles if t + k + 2 * h >= n) - h, 0)
+        starts = [min(max(t - h, 0), last) for t in tiles]
+        ends = {a: n if a == last else t + k + h for t, a in zip(tiles, starts, strict=True)}
+        per_dim.append([(t, a, k, ends[a] - a) for t, a in zip(tiles, starts, strict=True)])
     weights = plain.window_of(window, [k * scale for k in sizes])
     sums, total = (x.new_zeros([n * scale for n in x.shape]) for _ in range(2))
     for tile in itertools.product(*per_dim):
@@ -175,8 +177,10 @@ def test_nests(valid):
 @pytest.mark.parametrize(
     ("extent", "options", "windows"),
     [
-        (34, {}, [(0, 12), (6, 18), (14, 26), (22, 34)]),
-        (27, {}, [(0, 12), (6, 18), (14, 26), (22, 27)]),
+        (34, {}, [(0, 10), (6, 18), (14, 26), (22, 34)]),
+        (29, {}, [(0, 10), (6, 18), (14, 26), (22, 29)]),
+        (28, {}, [(0, 10), (6, 18), (14, 28)]),
+        (13, {}, [(0, 10), (6, 13)]),
         (12, {}, [(0, 12)]),
         (3, {}, [(0, 3)]),
         (19, {"valid": True}, [(-2, 10), (6, 18), (14, 21)]),
@@ -200,8 +204,44 @@ def test_the_windows_that_f_sees(extent, options, windows):
 def test_windows_of_one_shape_run_together():
     shapes = []
     f = patchwise(lambda t: shapes.append(tuple(t.shape)) or t, (0, 1), 8, 8, halo=2)
-    f(torch.ones(40, 37))
-    assert sorted(shapes) == [(10, 7), (10, 12), (12, 7), (12, 12)]
+    f(torch.ones(51, 45))
+    assert sorted(shapes) == list(itertools.product((10, 12, 13), (7, 10, 12)))
+
+
+@given(st.integers(1, 99), st.integers(1, 9), st.integers(0, 5), st.integers(1, 12))
+def test_f_is_given_no_more_than_by_windows_that_are_moved_inward(n, step, overlap, halo):
+    seen, window = [], step + overlap + 2 * halo
+    options = {"halo": halo, "chunk_size": 1}
+    patchwise(lambda t: seen.append(len(t)) or t, 0, step + overlap, step, **options)(torch.ones(n))
+    count = len(range(0, max(n - window, 0) + step, step))
+    assert len(seen) <= count and sum(seen) <= count * window
+    assert max(seen) <= window + halo
+
+
+def test_a_chunk_holds_fewer_of_the_longer_windows():
+    held = []
+
+    def f(window):
+        held.append(torch.func.debug_unwrap(window).numel())
+        return window
+
+    patchwise(f, (0, 1), 8, 8, halo=2, chunk_size=4)(torch.ones(52, 52))
+    assert max(held) == 4 * 12 * 12
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_lone_window_of_a_volume_is_convolved_without_a_copy_for_each_weight(mode):
+    module = nn.Sequential(nn.Conv3d(8, 8, 3, 2, 1), nn.Conv3d(8, 4, 3, 1, 2, 2, groups=2))
+    x = torch.randn(1, 8, 44, 20, 22, requires_grad=True)
+    with mode(), operators_run() as ran:
+        got = patchwise(module, (2, 3, 4), 16, 16, halo=6, scale=0.5)(x)
+    assert "mkldnn_convolution" in ran and "slow_conv3d" not in ran
+    assert_close(got, module(x))
+    if got.requires_grad:
+        inputs = [x, *module.parameters()]
+        gradients = (torch.autograd.grad(y.square().mean(), inputs) for y in (got, module(x)))
+        assert_close(*gradients)
 
 
 def test_each_output_has_its_own_scale():
@@ -264,7 +304,7 @@ def test_extra_memory_follows_the_chunk(valid):
     ("f", "options", "message"),
     [
         (lambda t: t.repeat(4), {}, r"extents \(8,\) .* shape \(32,\); .*pass scale=4$"),
-        (lambda t: t[::2], {"halo": 2, "scale": 2}, r"\(12,\) into \(24,\) .*pass scale=0\.5$"),
+        (lambda t: t[::2], {"halo": 2, "scale": 2}, r"\(10,\) into \(20,\) .*pass scale=0\.5$"),
         (lambda t: t[3:-3], {}, "pass valid=True and halo=3"),
         (lambda t: t[3:-3], {"halo": 2, "valid": True}, "pass valid=True and halo=3"),
         (lambda t: t, {"halo": 2, "valid": True}, "pass valid=False"),

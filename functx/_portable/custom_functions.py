@@ -5,30 +5,29 @@ for a constant: `jacfwd(jacfwd(cube))` is zero. Here the rule runs with forward 
 saved tensors that have lost only the tangent that the rule itself is handling.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.autograd import Function
-from torch.overrides import TorchFunctionMode
 
 from functx._core.dtypes import is_inexact
-from functx._torch.constants import only_inlined
-from functx._torch.functions import apply_function, without_own_tangent
+from functx._torch.constants import in_forward_pass
+from functx._torch.functions import apply_function, inlined_function_with_jvp, without_own_tangent
 from functx._torch.running import forward_grad_enabled, running_transforms
 from functx._torch.trees import torch_pytree
 
 
-def apply_custom_function(function: type[Function], *args: Any, **kwargs: Any) -> Any:
-    """`function.apply(*args, **kwargs)`, with a rule that outer forward passes differentiate."""
+def apply_custom_function(mend: Any, function: type[Function], *args: Any, **kwargs: Any) -> Any:
+    """`function.apply(*args, **kwargs)`, with a `jvp` that outer forward passes differentiate.
+
+    The rules run after `transformable` has returned, and may apply further Functions. So each is
+    wrapped in it again, which is `mend`.
+    """
     forward_passes = sum(transform.kind == "Jvp" for transform in running_transforms())
     # functx's own Functions see to this themselves, and so do the subclasses that are made here.
-    if forward_passes > 1 and not function.__module__.startswith("functx."):
-        function = _with_differentiable_rule(function)
-    return apply_function(function, *args, **kwargs)
+    if forward_passes < 2 or function.__module__.startswith("functx."):
+        return apply_function(function, *args, **kwargs)
 
-
-def _with_differentiable_rule(function: type[Function]) -> type[Function]:
     def jvp(ctx: Any, *tangents: Any) -> Any:
         with forward_grad_enabled():
             return function.jvp(_Primals(ctx), *tangents)
@@ -36,26 +35,18 @@ def _with_differentiable_rule(function: type[Function]) -> type[Function]:
     rules = {"jvp": jvp, "backward": function.backward}
     if function.vmap is not Function.vmap:
         rules["vmap"] = function.vmap
-    members = {name: staticmethod(_mending(rule)) for name, rule in rules.items()}
-    return type(function.__name__, (function,), {**members, "__module__": __name__})
+    members = {name: staticmethod(mend(rule)) for name, rule in rules.items()}
+    subclass = type(function.__name__, (function,), {**members, "__module__": __name__})
+    return apply_function(subclass, *args, **kwargs)
 
 
-def _mending(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """A rule runs outside the mode of `transformable`, and may apply further Functions."""
-
-    def mended(*args: Any, **kwargs: Any) -> Any:
-        with _CustomFunctions():
-            return rule(*args, **kwargs)
-
-    return mended
-
-
-class _CustomFunctions(TorchFunctionMode):
-    @only_inlined
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        return (apply_custom_function if func is apply_function else func)(*args, **(kwargs or {}))
+def refuse_dropped_jvp() -> None:
+    """Leave the compiled graph if a Function's `forward` is being traced in place of its `jvp`."""
+    if in_forward_pass() and (name := inlined_function_with_jvp()) is not None:
+        raise NotImplementedError(
+            f"torch.compile would ignore {name}.jvp, and differentiate {name}.forward; "
+            "compile without fullgraph=True, or call the operators in forward directly"
+        )
 
 
 class _Primals:

@@ -1,20 +1,61 @@
-"""The mode that runs each operator by its rule."""
+"""`transformable`, and its mode, which runs each operator by its rule."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from functx._portable.custom_functions import apply_custom_function
+from functx._core.checks import check_callable, named_after
+from functx._portable.custom_functions import apply_custom_function, refuse_dropped_jvp
 from functx._portable.rules import BODIES, RULES
 from functx._torch.constants import only_inlined
 from functx._torch.functions import apply_function
+from functx._torch.spellings import is_mode_on
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 # The names that torch's functions give their first argument, and those that it takes from NumPy.
 _FIRST = ("input", "self", "A", "x", "x1", "a", "LU", "query", "weight", "tensors")
 _RENAMED = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def transformable(f: Callable[_P, _R], /) -> Callable[_P, _R]:
+    """Give `f` its true derivatives under every stack of transforms.
+
+    Plain spelling: `f`. `torch.func` is silently wrong through some operators, such as `LayerNorm`,
+    `slogdet`, `solve` and `cdist`, and raises in others, such as attention and recurrent layers.
+    Inside the result these are spelled in operators that every transform gets right.
+
+    Examples:
+        >>> import torch
+        >>> matrices = torch.tensor([[[1.0, 2.0], [0.0, 1.0]]])
+        >>> torch.vmap(torch.func.jacfwd(transformable(torch.logdet)))(matrices)
+        tensor([[[ 1.,  0.],
+                 [-2.,  1.]]])
+        >>> lstm = torch.nn.LSTM(3, 4)
+        >>> last_output = transformable(lambda x: lstm(x)[0][-1])
+        >>> torch.vmap(torch.func.jacfwd(last_output))(torch.ones(8, 5, 3)).shape
+        torch.Size([8, 4, 5, 3])
+
+    Args:
+        f: A function or a module.
+
+    Raises:
+        TypeError: If `f` is not callable.
+    """
+    check_callable(f, "transformable")
+
+    def portable(*args: Any, **kwargs: Any) -> Any:  # The compiler cannot trace `_P.args`.
+        if is_mode_on(PortableKernels):
+            return f(*args, **kwargs)
+        with PortableKernels():
+            return f(*args, **kwargs)
+
+    return named_after(f, portable)
 
 
 class PortableKernels(TorchFunctionMode):
@@ -25,6 +66,10 @@ class PortableKernels(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_dynamo_compiling():
+            refuse_dropped_jvp()
+            if getattr(func, "__name__", None) == "unflatten":
+                func = torch.unflatten  # It cannot trace the method under a mode.
         if func in RULES and kwargs.get("out") is None:  # `out=` has no derivative.
             rule, tensors = RULES[func], _tensors_in(args, kwargs)
             if rule.when(tensors) and all(_is_dense(x) for x in tensors):
@@ -39,9 +84,7 @@ class PortableKernels(TorchFunctionMode):
                 with self:
                     return body(*args, **kwargs)
         if func is apply_function:
-            return apply_custom_function(*args, **kwargs)
-        if is_dynamo_compiling() and getattr(func, "__name__", None) == "unflatten":
-            return torch.unflatten(*args, **kwargs)  # It cannot trace the method under a mode.
+            return apply_custom_function(transformable, *args, **kwargs)
         return func(*args, **kwargs)
 
 

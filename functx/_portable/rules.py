@@ -4,8 +4,8 @@ A rule spells one of torch's operators in others, whose derivatives are right un
 transforms. It takes the operator's arguments, and comes in two kinds:
 
 - `@replaces`: the rule is run in place of the operator.
-- `@differentiates`: the operator still gives the values, the dtype and the errors. The rule gets
-  those values first, and only its derivatives are used. It runs in at least float32.
+- `@differentiates`: the operator still gives the values, the shape, the dtype and the errors. Only
+  the rule's derivatives are used. It runs in at least float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from functx._core.dtypes import accumulation_dtype, cast, is_inexact
 from functx._core.modes import full_precision
@@ -48,15 +49,13 @@ def in_forward_mode(_: Sequence[Tensor]) -> bool:
 
 def in_forward_mode_or_batched(tensors: Sequence[Tensor]) -> bool:
     """For a fault that takes a forward pass, or a backward pass at a batch of arguments."""
-    if in_forward_pass() or not in_transform():
-        return in_forward_pass()
-    batched = torch.compiler.is_compiling() or any(is_batched(x) for x in tensors)
-    return batched and differentiated(tensors)
+    batched = in_transform() and (is_compiling() or any(is_batched(x) for x in tensors))
+    return in_forward_pass() or (batched and differentiated(tensors))
 
 
 def beyond_one_reverse_pass(tensors: Sequence[Tensor]) -> bool:
     """For a fast kernel that raises under forward mode or nested transforms, and is never wrong."""
-    if in_forward_pass() or torch.compiler.is_compiling() or not in_transform():
+    if in_forward_pass() or is_compiling() or not in_transform():
         return in_forward_pass()
     return len(set().union(*(derivatives_of(x).levels for x in tensors))) > 1
 
@@ -87,7 +86,7 @@ def differentiates(
 ) -> Callable[[_F], _F]:
     """Give `operators` the derivatives of the decorated function.
 
-    Of several results it may return the first few, with None for any that has no derivative.
+    Of several results it may return the first one or few, with None for any without a derivative.
     """
     return partial(_register, _differentiated, operators, when, only)
 
@@ -137,10 +136,12 @@ def _differentiated(rule: Function, func: Function, /, *args: Any, **kwargs: Any
 
     with full_precision(first.device):
         named = {name: x for name, x in kwargs.items() if name != "dtype"}
-        spelled = _on_floats(promoted, rule, (value, *args), named)
+        spelled = _on_floats(promoted, rule, args, named)
     if isinstance(value, Tensor):
-        return with_derivatives(value, spelled)
-    head = [x if y is None else with_derivatives(x, y) for x, y in zip(value, spelled)]  # noqa: B905
+        return _with_derivatives(value, spelled)
+    spelled = [spelled] if isinstance(spelled, Tensor) else spelled
+    pairs = zip(value, spelled, strict=False)
+    head = [x if y is None else _with_derivatives(x, y) for x, y in pairs]
     return type(value)([*head, *value[len(head) :]])
 
 
@@ -151,7 +152,7 @@ def _on_floats(change: Function, func: Function, args: Sequence[Any], kwargs: An
     return func(*[changed(x) for x in args], **{name: changed(x) for name, x in kwargs.items()})
 
 
-def with_derivatives(value: Tensor, spelled: Tensor) -> Tensor:
+def _with_derivatives(value: Tensor, spelled: Tensor) -> Tensor:
     """`value`, with the derivatives of `spelled`. Infinities and NaNs stay where they are."""
     # The tangent of a scalar times a Python float is float64, which only a real cast puts right.
     spelled = spelled.to(value.dtype, copy=spelled.ndim == 0).reshape(value.shape)

@@ -1,13 +1,16 @@
 """Custom `autograd.Function`s under `torch.func`."""
 
+import traceback
 from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 from torch._functorch import autograd_function
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+from torch.autograd import Function
 from torch.autograd.forward_ad import unpack_dual
 
+from functx._torch.constants import while_tracing
 from functx._torch.running import running_transforms
 from functx._torch.substituting import batched_like, level_of, unwrappings
 
@@ -29,3 +32,19 @@ def without_own_tangent(x: Tensor) -> Tensor:
             suspended.enter_context(temporarily_pop_interpreter_stack())
         primal = unpack_dual(layers[len(wrappers)]).primal
     return batched_like(wrappers, primal)
+
+
+@while_tracing
+def inlined_function_with_jvp() -> str | None:
+    """The name of the Function with a `jvp` whose `forward` the compiler is tracing, if any.
+
+    Where no argument shows `requires_grad`, it traces that as a plain function, and tells no mode.
+    """
+    from torch._dynamo.variables.misc import AutogradFunctionVariable
+
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is AutogradFunctionVariable.call_apply.__code__:
+            function = frame.f_locals["self"].fn_cls
+            if function.jvp is not Function.jvp and not function.__module__.startswith("functx."):
+                return str(function.__name__)
+    return None

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from functx._torch.kernels import project_for_attention
+
 
 def spellings(name: str) -> list[Callable[..., Any]]:
     """The built-in functions, the method and the `torch.ops` forms of the ATen operator `name`.
@@ -33,8 +35,12 @@ def body_of(func: Any) -> Callable[..., Any]:
     names = {name: value for name, value in func.__globals__.items() if name != "__name__"}
     for suffix in ("", "_unary", "_variadic"):
         names[f"has_torch_function{suffix}"] = _never
+    names["_in_projection_packed"] = project_for_attention
     # The compiler refuses to trace into most of torch's files, which it knows by their paths.
     code = func.__code__.replace(co_filename=f"<{func.__module__}>")
+    if "_nn" in code.co_names:  # It shows a mode `torch.ops.aten.glu`, but not `torch._C._nn.glu`.
+        public = {"_C": "ops", "_nn": "aten"}
+        code = code.replace(co_names=tuple(public.get(name, name) for name in code.co_names))
     body = FunctionType(code, names, func.__name__, func.__defaults__, func.__closure__)
     body.__kwdefaults__ = func.__kwdefaults__
     return body

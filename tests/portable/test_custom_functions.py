@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 import torch
 from torch.autograd import Function
-from torch.func import jacfwd, jacrev, vmap
+from torch.func import jacfwd, jacrev, jvp, vmap
 
 from functx import transformable
 
@@ -112,3 +112,30 @@ def test_torch_still_needs_it_and_the_class_is_left_alone():
     torch.testing.assert_close(jacfwd(jacfwd(transformable(Sine.apply)))(x), -x.sin())
     assert Sine.jvp is rule
     assert jacfwd(jacfwd(lambda x: Exp.apply(x, TWO)))(x) == 0
+
+
+class Cube(Saving):
+    """As a kernel from outside torch is, its `forward` is not differentiable."""
+
+    @staticmethod
+    def forward(x):
+        return x.detach() ** 3
+
+    @staticmethod
+    def jvp(ctx, tangent):
+        return 3 * ctx.saved_tensors[0] ** 2 * tangent
+
+
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated")
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_the_compiler_keeps_a_jvp_rule_or_names_it(backend):
+    def derivative(f):
+        return lambda x: jvp(f, (x,), (torch.ones_like(x),))[1]
+
+    first, x = derivative(transformable(lambda x: Cube.apply(x))), torch.tensor(2.0)
+    for f in (first, derivative(first)):
+        torch.compiler.reset()
+        assert torch.compile(f, backend=backend)(x) == 12
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=r"would ignore Cube\.jvp"):
+        torch.compile(first, backend=backend, fullgraph=True)(x)

@@ -1,12 +1,14 @@
 """Singular, zero, badly scaled, narrow and wrong arguments."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
-from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
+from torch import Tensor, nn
+from torch.autograd.functional import jacobian
+from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 
@@ -120,3 +122,63 @@ def test_applying_it_twice_changes_nothing():
     x = torch.randn(3, 3, dtype=torch.float64)
     twice = transformable(hessian(transformable(f)))
     assert_close(twice(x), hessian(transformable(f))(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("options", [{"size": (82, 94)}, {"scale_factor": (1.3, 7.7)}])
+def test_nearest_pixels_of_an_image_with_its_channels_last(options, dtype, channels):
+    f = transformable(lambda x: F.interpolate(x, **options))  # linear, so its own derivative
+    x = torch.randn(2, 1, 2, 42, channels, dtype=dtype).movedim(-1, 2)
+    assert_close(*jvp(f, (x[0],), (x[0],)))
+    assert_close(*jvp(vmap(f), (x,), (x,)))
+
+
+def test_unpooling_overlapping_windows_counts_a_maximum_once():
+    def f(x):
+        return F.max_unpool1d(*F.max_pool1d(x, 2, 1, return_indices=True), 2, 1).sum()
+
+    assert grad(transformable(f))(torch.tensor([[0.0, 5, 1]])).tolist() == [[0, 1, 0]]
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("last", [False, True])
+def test_bags_of_tied_rows_under_vmap(mode, last):
+    def f(weight, ids):
+        offsets = torch.tensor([0, 3, 3, 5][: 3 + last])
+        return F.embedding_bag(ids, weight, offsets, mode=mode, include_last_offset=last)
+
+    weight = torch.tensor([[1.0, 0], [1, 2], [-1, 2]])
+    ids = torch.tensor([[2, 1, 0, 0, 0], [0, 2, 1, 2, 1]])
+    wanted = torch.stack([jacobian(partial(f, ids=row), weight) for row in ids])
+    assert_close(vmap(jacrev(transformable(f)), (None, 0))(weight, ids), wanted)
+    assert_close(vmap(transformable(f), (None, 0))(weight, ids)[1], f(weight, ids[1]))
+
+
+@pytest.mark.parametrize("offsets", [[1, 2], [0, 4]])
+def test_bags_refuse_misplaced_offsets(offsets):
+    weight = torch.ones(3, 2, requires_grad=True)
+    with pytest.raises(ValueError, match="offsets must start at 0 and end by 3"):
+        transformable(F.embedding_bag)(torch.arange(3), weight, torch.tensor(offsets))
+
+
+def test_eigenvalues_under_functionalize_are_right_or_refused():
+    f, A = transformable(torch.linalg.eigvalsh), torch.tensor([1.0, 2]).diag()
+    assert_close(functionalize(lambda A: jvp(f, (A,), (A,))[1])(A), A.diagonal())
+    with pytest.raises(NotImplementedError, match="eig and eigh"):
+        functionalize(jacrev(jacfwd(f)))(A)
+
+
+def test_as_strided_does_not_mix_the_examples_of_a_vmap():
+    W, xs = torch.randn(8, 2), torch.randn(3, 2)
+
+    def windows(x, step=1, prepare=Tensor.contiguous):
+        y = prepare(W @ x)
+        return y.as_strided((3, 2), (2 * (step or y.stride(0)), step or y.stride(0)))
+
+    wanted = torch.stack([windows(x) for x in xs])
+    assert not vmap(windows)(xs, prepare=Tensor.detach).allclose(wanted)
+    assert_close(vmap(transformable(windows))(xs), wanted)
+    assert_close(vmap(transformable(windows))(xs, step=None, prepare=Tensor.detach), wanted)
+    with pytest.raises(ValueError, match="as_strided would mix"):
+        vmap(transformable(windows))(xs, prepare=Tensor.detach)

@@ -101,7 +101,7 @@ def test_detection_stays_tight(name):
     "name",
     [
         *("det, larger", "slogdet", "cdist", "normalize", "grid_sample", "glu"),
-        *("embedding_bag, max", "norm"),
+        *("embedding_bag, max", "norm", "multi_margin_loss", "soft_margin_loss", "max_unpool"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:at..frobenius_norm is deprecated")
@@ -115,6 +115,21 @@ def test_rules_can_be_traced(name):
     torch.compiler.reset()
     assert_close(torch.compile(both_modes, fullgraph=True, backend="eager")(x), both_modes(x))
     assert_close(make_fx(grad(g))(x)(x + 0.01), grad(g)(x + 0.01))
+
+
+@pytest.mark.parametrize("name", ["eigh", "eigvals"])
+def test_compiled_derivatives_of_a_forward_derivative_of_eigenvalues(name):
+    f, x = of_first_argument(name)
+    g = transformable(lambda x: f(x).abs().flatten()[:2].prod())
+
+    def along(f):
+        return lambda x: jvp(f, (x,), (x.detach().cos(),))[1]
+
+    def second(x):
+        return grad(along(g))(x), along(along(g))(x)
+
+    torch.compiler.reset()
+    assert_close(torch.compile(second, fullgraph=True, backend="aot_eager")(x), second(x))
 
 
 def test_a_recurrent_module_does_not_flatten_weights_for_cudnn():

@@ -14,14 +14,14 @@ from tests.portable.stacks import STACKS, Curve, faults, rules_met, true_derivat
 
 pytestmark = [
     pytest.mark.filterwarnings(
-        "ignore:(torch.lu_solve|torch.triangular_solve|at..frobenius_norm) is deprecated"
+        "ignore:(torch.|at..)(cholesky|lu_solve|triangular_solve|frobenius_norm) is deprecated"
     ),
     pytest.mark.filterwarnings("ignore:index_reduce.. is in beta"),
     pytest.mark.filterwarnings("ignore:There is a performance drop"),
 ]
 
-# These need float32, another device or a module to show their faults: see test_transformable.py.
-FOR_LAYERS = {"cell", "data_ptr", "is_left_aligned", "network", "pack", "pad"}
+# These need float32, another device, a module or a layout to show their faults, in other tests.
+TESTED_ELSEWHERE = {"as_strided", "cell", "data_ptr", "is_left_aligned", "network", "pack", "pad"}
 
 
 def curve(name):
@@ -62,6 +62,6 @@ def test_reports_the_rules_that_torch_no_longer_needs():
             tried |= met
             if met - needed and any(faults(f, wanted)):
                 needed |= met
-    assert {rule.name for rule in RULES.values()} - FOR_LAYERS <= tried, "a rule has no case"
-    if spare := sorted(tried - needed - FOR_LAYERS):
+    assert {rule.name for rule in RULES.values()} - TESTED_ELSEWHERE <= tried, "a rule has no case"
+    if spare := sorted(tried - needed - TESTED_ELSEWHERE):
         pytest.skip(f"torch {torch.__version__} is right without the rules {', '.join(spare)}")

@@ -30,7 +30,18 @@ def test_a_mode_sees_the_operators_in_a_body():
     with Calls() as calls:
         F.glu(x), body_of(F.glu)(x)
     assert calls.seen[0] is F.glu
-    assert calls.seen[-1] in spellings("glu")
+    assert calls.seen[-1] is torch.ops.aten.glu  # which the compiler too shows to a mode
+
+
+def test_attention_s_body_takes_the_quicker_projection():
+    layer, x = torch.nn.MultiheadAttention(4, 2), torch.randn(3, 2, 4)
+    weights = (layer.in_proj_weight, layer.in_proj_bias)
+    rest = (4, 2, *weights, None, None, False, 0.0, layer.out_proj.weight, layer.out_proj.bias)
+    for keys in (x.cos(), x):
+        with Calls() as calls:
+            got = body_of(F.multi_head_attention_forward)(x, keys, keys, *rest)
+        torch.testing.assert_close(got, layer(x, keys, keys))
+    assert torch.Tensor.unbind in calls.seen
 
 
 def test_a_mode_is_found_under_another():

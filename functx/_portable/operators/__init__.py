@@ -1,6 +1,6 @@
 """The rules, a file for each family of operators. Importing one fills the table in `rules.py`."""
 
-from functx._portable.operators import (
+from functx._portable.operators import (  # noqa: F401
     activations,
     attention,
     determinants,
@@ -16,20 +16,3 @@ from functx._portable.operators import (
     shapes,
     solves,
 )
-
-__all__ = [
-    "activations",
-    "attention",
-    "determinants",
-    "distances",
-    "eigenvalues",
-    "linear",
-    "lookups",
-    "losses",
-    "normalization",
-    "norms",
-    "recurrent",
-    "scans",
-    "shapes",
-    "solves",
-]

@@ -27,7 +27,7 @@ def _hardsigmoid(input: Tensor) -> Tensor:
 
 
 @differentiates("glu", when=in_forward_mode)
-def _glu(_: Tensor, input: Tensor, dim: int = -1) -> Tensor:
+def _glu(input: Tensor, dim: int = -1) -> Tensor:
     linear, gate = input.chunk(2, dim)
     return linear * gate.sigmoid()
 
@@ -44,8 +44,14 @@ def _rrelu(input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, *_: Any, *
 
 
 @differentiates("copysign", when=in_forward_mode)
-def _copysign(value: Tensor, input: Tensor, other: Tensor | float) -> Tensor:
-    return input * (input.detach().sign() * value.sign())
+def _copysign(input: Tensor, other: Tensor | float) -> Tensor:
+    sign = other.detach() if isinstance(other, Tensor) else other
+    return input * (input.detach().sign() * torch.copysign(torch.ones_like(input), sign))
+
+
+@differentiates("native_dropout_backward", when=in_forward_mode)
+def _native_dropout_backward(grad_output: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return grad_output * mask * scale
 
 
 @replaces("prelu", when=always)

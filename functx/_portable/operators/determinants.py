@@ -4,17 +4,11 @@ torch's forward formulas take the LU factors for constants, and under `vmap` bot
 their layout. At a singular matrix, the reverse formula for `det` has wrong derivatives of its own.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from functx._portable.operators.solves import solve
-from functx._portable.rules import (
-    differentiated,
-    differentiates,
-    in_forward_mode_or_batched,
-)
+from functx._portable.rules import differentiated, differentiates, in_forward_mode_or_batched
 from functx._torch.questions import anywhere, can_read_values
 
 _SMALL = 3  # the largest size that is expanded in cofactors
@@ -29,33 +23,30 @@ def _log_ratio(pivots: Tensor) -> Tensor:
     return (pivots / pivots.detach()).log().sum(-1)
 
 
-@differentiates("slogdet", "linalg_slogdet", "_linalg_slogdet", when=in_forward_mode_or_batched)
-def _slogdet(value: Any, A: Tensor) -> tuple[Tensor | None, Tensor]:
-    change = _log_ratio(_pivots(A))
-    sign = value[0] * (1j * change.imag).exp() if A.is_complex() else None
-    return sign, value[1] + change.real
-
-
 @differentiates("logdet", when=in_forward_mode_or_batched)
-def _logdet(value: Tensor, input: Tensor) -> Tensor:
-    return value + _log_ratio(_pivots(input))
+def _logdet(input: Tensor) -> Tensor:
+    pivots = _pivots(input)
+    return (pivots if pivots.is_complex() else pivots.abs()).log().sum(-1)
 
 
-@differentiates("det", "linalg_det", when=differentiated)
-def _det(value: Tensor, A: Tensor) -> Tensor:
+@differentiates("slogdet", "linalg_slogdet", "_linalg_slogdet", when=in_forward_mode_or_batched)
+def _slogdet(A: Tensor) -> tuple[Tensor | None, Tensor]:
+    log = _logdet(A)
+    if not A.is_complex():
+        return None, log
+    return torch.slogdet(A.detach())[0] * (1j * (log - log.detach()).imag).exp(), log.real
+
+
+@differentiates("det", "linalg_det", "_linalg_det", when=differentiated)
+def _det(A: Tensor) -> Tensor:
     if A.shape[-1] <= _SMALL:
         return _by_cofactors(A)
     if can_read_values(A):
         pivots = _pivots(A)
         sizes = pivots.detach().abs()
         if not anywhere(sizes.amin(-1) <= sizes.amax(-1) * torch.finfo(sizes.dtype).eps ** 0.25):
-            return value * _log_ratio(pivots).exp()
+            return torch.det(A.detach()) * _log_ratio(pivots).exp()
     return _nearly_singular(A)
-
-
-@differentiates("_linalg_det", when=differentiated)
-def _det_with_factors(value: Any, A: Tensor) -> tuple[Tensor]:
-    return (_det(value[0], A),)
 
 
 def _by_cofactors(A: Tensor) -> Tensor:

@@ -4,8 +4,6 @@ The backward kernel of `cdist` mixes up a batch of cotangents. Neither it nor th
 derivative. The others are made of torch's norms.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -22,21 +20,21 @@ _MOST_ROWS_SUBTRACTED = 25  # Above that, torch too takes Euclidean distances fr
 
 
 @differentiates(torch.cdist, "cdist", "_cdist_forward", when=differentiated)
-def _cdist(
-    value: Tensor, x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | str | None = None
-) -> Tensor:
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | str | None = None) -> Tensor:
     many = max(x1.shape[-2], x2.shape[-2]) > _MOST_ROWS_SUBTRACTED
     never = compute_mode in (2, "donot_use_mm_for_euclid_dist")
     if p == 2 and (compute_mode in (1, "use_mm_for_euclid_dist") or (many and not never)):
-        return _euclidean_by_product(value, x1, x2)
+        return _euclidean_by_product(x1, x2)
     return norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 
 @differentiates("_euclidean_dist", when=differentiated)
-def _euclidean_by_product(value: Tensor, x1: Tensor, x2: Tensor) -> Tensor:
-    squares = (x1 * x1).sum(-1)[..., None] + (x2 * x2).sum(-1)[..., None, :] + (-2 * x1) @ x2.mT
-    squares = value.square() + (squares - squares.detach())  # which rounding cannot make negative
-    return torch.where(value == 0, 0, torch.where(value == 0, 1, squares).sqrt())
+def _euclidean_by_product(x1: Tensor, x2: Tensor) -> Tensor:
+    """The same one product as torch's, so that both round to zero at the same pairs."""
+    a, b = (x.square().sum(-1, keepdim=True) for x in (x1, x2))
+    left = torch.cat([-2 * x1, a, torch.ones_like(a)], -1)
+    squares = left @ torch.cat([x2, torch.ones_like(b), b], -1).mT
+    return torch.where(squares <= 0, 0, torch.where(squares <= 0, 1, squares).sqrt())
 
 
 def _is_matrix(input: Tensor, p: float = 2.0) -> bool:
@@ -51,20 +49,18 @@ def _pdist(input: Tensor, p: float = 2.0) -> Tensor:
 
 
 @differentiates("dist", when=in_forward_mode)
-def _dist(_: Tensor, input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+def _dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return norm(input - other, p, None)
 
 
 @differentiates("pairwise_distance", when=in_forward_mode)
 def pairwise_distance(
-    _: Any, x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, keepdim: bool = False
+    x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, keepdim: bool = False
 ) -> Tensor:
-    return norm(x1 - x2 + eps, p, -1, keepdim)
+    return norm(x1 - x2 + eps, p, -1)
 
 
 @differentiates("cosine_similarity", when=in_forward_mode)
-def _cosine_similarity(
-    _: Tensor, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8
-) -> Tensor:
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     a, b = (x / norm(x, 2, dim, True).clamp(min=eps) for x in torch.broadcast_tensors(x1, x2))
     return (a * b).sum(dim)

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from functx._core.modes import full_precision
 from functx._portable.operators.solves import solve
-from functx._portable.rules import differentiates
-from functx._torch.constants import in_forward_pass
+from functx._portable.rules import replaces, widened
+from functx._torch.constants import in_forward_pass, while_tracing
 from functx._torch.running import forward_grad_enabled, running_transforms
 
 
@@ -29,17 +31,17 @@ def _tangents(dA: Tensor, L: Tensor, V: Tensor, hermitian: bool) -> tuple[Tensor
 
 
 class _Decomposition(torch.autograd.Function):
-    """Gives `L` and `V`, which decompose `A`, their derivatives."""
+    """`eigh(A, triangle)`, or `eig(A)` if `triangle` is None."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(A: Tensor, L: Tensor, V: Tensor, hermitian: bool) -> tuple[Tensor, Tensor]:
-        return L.clone(), V.clone()
+    def forward(A: Tensor, triangle: str | None) -> tuple[Tensor, ...]:
+        return tuple(torch.linalg.eig(A) if triangle is None else torch.linalg.eigh(A, triangle))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.dtype, ctx.hermitian = inputs[0].dtype, inputs[3]
+        ctx.dtype, ctx.hermitian = inputs[0].dtype, inputs[1] is not None
         ctx.save_for_backward(*output)
         ctx.save_for_forward(*output)
 
@@ -50,7 +52,7 @@ class _Decomposition(torch.autograd.Function):
             return _tangents(dA, L, V, ctx.hermitian)
 
     @staticmethod
-    def backward(ctx: Any, gL: Tensor, gV: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, gL: Tensor, gV: Tensor) -> tuple[Tensor, None]:
         L, V = ctx.saved_tensors
         if not ctx.hermitian:
             gV = gV - V * (V.conj() * gV).real.sum(-2, keepdim=True)
@@ -60,30 +62,55 @@ class _Decomposition(torch.autograd.Function):
         gaps = torch.where(own | ((gaps == 0) & (turns == 0)), 1, gaps)
         gP = torch.where(own, gL.unsqueeze(-1), turns / gaps)
         gA = V @ (gP + gP.mH) @ V.mH / 2 if ctx.hermitian else solve(V.mH, gP @ V.mH)
-        return gA if ctx.dtype.is_complex else gA.real, None, None, None
+        return gA if ctx.dtype.is_complex else gA.real, None
 
 
-def _forward_mode_takes_functions(_: Any) -> bool:
-    if not in_forward_pass() or torch.compiler.is_dynamo_compiling():
-        return False
-    return all(transform.kind != "Functionalize" for transform in running_transforms())
+def _apply(A: Tensor, triangle: str | None) -> Any:
+    return _Decomposition.apply(A, triangle)
 
 
-@differentiates("linalg_eigh", "_linalg_eigh", when=_forward_mode_takes_functions)
-def _eigh(value: Any, A: Tensor, *_: Any, **__: Any) -> Any:
-    return _Decomposition.apply(A, *value, True)
+@while_tracing
+def _keep_whole() -> None:
+    """The compiler would trace `forward` and drop the rules. Asking on import would load it."""
+    torch.compiler.allow_in_graph(_apply)
 
 
-@differentiates("linalg_eigvalsh", when=_forward_mode_takes_functions)
-def _eigvalsh(_: Tensor, A: Tensor, UPLO: str = "L") -> Any:
-    return _eigh(torch.linalg.eigh(A.detach(), UPLO), A)[0]
+def _decomposition(A: Tensor, triangle: str | None) -> Any:
+    if is_dynamo_compiling():
+        _keep_whole()
+    with full_precision(A.device):
+        return _apply(widened(A), triangle)
 
 
-@differentiates("linalg_eig", when=_forward_mode_takes_functions)
-def _eig(value: Any, A: Tensor) -> Any:
-    return _Decomposition.apply(A, *value, False)
+def _needs_the_function(_: Any) -> bool:
+    if not in_forward_pass() or is_dynamo_compiling():
+        return in_forward_pass()
+    kinds = [transform.kind for transform in running_transforms()]
+    if "Functionalize" not in kinds:
+        return True
+    if "Jvp" in [kind for kind in kinds if kind in ("Grad", "Jvp")][1:]:
+        raise NotImplementedError(
+            "torch's derivatives of a forward derivative of eig and eigh are wrong, and "
+            "functionalize refuses the Function that mends them; leave functionalize out"
+        )
+    return False
 
 
-@differentiates("linalg_eigvals", when=_forward_mode_takes_functions)
-def _eigvals(value: Tensor, A: Tensor) -> Any:
-    return _eig(torch.linalg.eig(A.detach()), A)[0]
+@replaces("linalg_eigh", "_linalg_eigh", when=_needs_the_function)
+def _eigh(A: Tensor, UPLO: str = "L", compute_v: bool = True) -> Any:
+    return torch.return_types.linalg_eigh(_decomposition(A, UPLO))  # type: ignore[attr-defined]
+
+
+@replaces("linalg_eigvalsh", when=_needs_the_function)
+def _eigvalsh(A: Tensor, UPLO: str = "L") -> Any:
+    return _decomposition(A, UPLO)[0]
+
+
+@replaces("linalg_eig", when=_needs_the_function)
+def _eig(A: Tensor) -> Any:
+    return torch.return_types.linalg_eig(_decomposition(A, None))  # type: ignore[attr-defined]
+
+
+@replaces("linalg_eigvals", "_linalg_eigvals", when=_needs_the_function)
+def _eigvals(A: Tensor) -> Any:
+    return _decomposition(A, None)[0]

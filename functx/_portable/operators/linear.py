@@ -9,6 +9,8 @@ from torch import Tensor
 
 from functx._portable.rules import always, beyond_one_reverse_pass, differentiates, replaces
 
+_TRANSPOSED = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+
 
 @replaces("bilinear", when=always)
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -26,15 +28,8 @@ def _pads_output(*args: Any, output_padding: Any = 0, **_: Any) -> bool:
     return any(_for_each(3, args[5] if len(args) > 5 else output_padding))
 
 
-@differentiates(
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-    when=beyond_one_reverse_pass,
-    only=_pads_output,
-)
+@differentiates(*_TRANSPOSED, when=beyond_one_reverse_pass, only=_pads_output)
 def _conv_transpose(
-    _: Tensor,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -46,9 +41,8 @@ def _conv_transpose(
 ) -> Tensor:
     """torch's third derivative refuses `output_padding`, so the full result is cropped."""
     dims = weight.ndim - 2
-    convolve = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)[dims - 1]
+    convolve = getattr(torch, _TRANSPOSED[dims - 1])
     full = convolve(input, weight, None, stride, 0, 0, groups, dilation)
-    cuts = list(zip(_for_each(dims, padding), _for_each(dims, output_padding), strict=True))
-    output = F.pad(full, [side for cut, more in cuts[::-1] for side in (0, more)])
-    output = F.pad(output, [-cut for cut, _ in cuts[::-1] for _ in range(2)])
+    output = F.pad(full, [n for more in _for_each(dims, output_padding)[::-1] for n in (0, more)])
+    output = F.pad(output, [n for cut in _for_each(dims, padding)[::-1] for n in (-cut, -cut)])
     return output if bias is None else output + bias.reshape(-1, *[1] * dims)

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from functx._core.dtypes import accumulation_dtype
+from functx._core.dtypes import accumulation_dtype, cast
+from functx._core.guards import checked
 from functx._portable.rules import (
     always,
     beyond_one_reverse_pass,
@@ -19,14 +20,16 @@ from functx._portable.rules import (
     widened,
 )
 from functx._torch.intercepting import is_watched
+from functx._torch.running import in_transform
 
 # Older kernels have no second derivative, which plain autograd may ask for later.
 _GRID_FAULT = differentiated if torch.__version__ < "2.13" else beyond_one_reverse_pass
 
-looks_inside(F.embedding_bag, F.max_unpool1d, F.max_unpool2d, F.max_unpool3d, when=differentiated)
+looks_inside(F.embedding_bag, when=always)
+looks_inside(F.max_unpool1d, F.max_unpool2d, F.max_unpool3d, when=differentiated)
 looks_inside(F.grid_sample, when=_GRID_FAULT)
 
-_BAG_MODES = ("sum", "mean", "max")
+_SUM, _MEAN, _MAX = range(3)
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 
@@ -37,15 +40,19 @@ def _sparse_embedding(*args: Any, **kwargs: Any) -> Tensor:
     return F.embedding(*args, **{**kwargs, "sparse": False})
 
 
+def _is_transformed(tensors: Sequence[Tensor]) -> bool:
+    """`vmap` would run the kernel on each example in turn."""
+    return in_transform() or differentiated(tensors)
+
+
 def _has_true_derivative(
     weight: Tensor, indices: Any, offsets: Any, scale_grad_by_freq: bool = False, *_: Any, **__: Any
 ) -> bool:
     return not scale_grad_by_freq
 
 
-@differentiates("embedding_bag", when=differentiated, only=_has_true_derivative)
+@replaces("embedding_bag", when=_is_transformed, only=_has_true_derivative)
 def _embedding_bag(
-    _: Any,
     weight: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -55,32 +62,45 @@ def _embedding_bag(
     per_sample_weights: Tensor | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
-) -> tuple[Tensor]:
-    count = len(offsets) - include_last_offset
-    positions = torch.arange(len(indices), dtype=offsets.dtype, device=offsets.device)
+) -> tuple[Tensor, ...]:
+    """Like the kernel, it also returns each id's bag, the bags' sizes and the winners' ids."""
+    count, end = len(offsets) - include_last_offset, len(indices)
+    misplaced = torch.cat([offsets[:1] != 0, offsets[1:] > end])
+    message = "offsets must start at 0 and end by {0}, the number of ids, got {value}"
+    offsets = checked(offsets, misplaced, offsets, message, [end])
+    positions = torch.arange(end, dtype=offsets.dtype, device=offsets.device)
     bags = torch.searchsorted(offsets.contiguous(), positions, right=True) - 1
     if padding_idx is not None:
         bags = torch.where(indices == padding_idx % len(weight), count, bags)  # a spare bag
     rows = widened(F.embedding(indices, weight))
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[:, None]
-    empty = rows.new_zeros(count + 1, rows.shape[1])
-    sizes = empty[:, :1].index_add(0, bags, torch.ones_like(rows[:, :1]))
-    if _BAG_MODES[mode] == "max":
-        largest = (empty - math.inf).scatter_reduce(0, bags[:, None].expand_as(rows), rows, "amax")
-        return (torch.where(sizes > 0, largest, 0)[:count],)
-    sums = empty.index_add(0, bags, rows)
-    return ((sums / sizes.clamp(min=1) if _BAG_MODES[mode] == "mean" else sums)[:count],)
+    sizes = bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags))
+    winners = sizes
+    if mode == _MAX:
+        chosen = _first_largest(rows.detach(), bags, count + 1)  # `end` in an empty bag
+        result, winners = (
+            F.pad(rows, [0, 0, 0, 1]).gather(0, chosen),
+            F.pad(indices, [0, 1])[chosen],
+        )
+    else:
+        result = rows.new_zeros(count + 1, rows.shape[1]).index_add(0, bags, rows)
+        result = result / sizes[:, None].clamp(min=1) if mode == _MEAN else result
+    return cast(result[:count], weight.dtype), bags, sizes[:count], winners[:count]
+
+
+def _first_largest(rows: Tensor, bags: Tensor, count: int) -> Tensor:
+    """For each bag and column, the first row that holds the maximum. It gets the whole gradient."""
+    index, shape = bags[:, None].expand_as(rows), (count, rows.shape[1])
+    largest = rows.new_full(shape, -math.inf).scatter_reduce(0, index, rows, "amax")
+    positions = torch.arange(len(rows), device=rows.device)[:, None]
+    positions = torch.where((rows == largest[bags]) | rows.isnan(), positions, len(rows))
+    return positions.new_full(shape, len(rows)).scatter_reduce(0, index, positions, "amin")
 
 
 @differentiates("grid_sampler", "grid_sampler_2d", "grid_sampler_3d", when=_GRID_FAULT)
 def _grid_sample(
-    value: Tensor,
-    input: Tensor,
-    grid: Tensor,
-    interpolation_mode: int,
-    padding_mode: int,
-    align_corners: bool,
+    input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> Tensor:
     """A weighted sum of the pixels around each point. The weights are a product over the axes."""
     points = grid.flatten(1, -2)  # [N, P, axes], the last axis of the image first
@@ -99,7 +119,7 @@ def _grid_sample(
         pixels = (pixels[..., None] * size + at[..., None, :]).flatten(2)
         weights = (weights[..., None] * shares[..., None, :]).flatten(2)
     around = input.flatten(2).gather(2, pixels.flatten(1)[:, None].expand(-1, input.shape[1], -1))
-    return (around.unflatten(2, weights.shape[1:]) * weights[:, None]).sum(-1).reshape(value.shape)
+    return (around.unflatten(2, weights.shape[1:]) * weights[:, None]).sum(-1)
 
 
 def _taps(x: Tensor, mode: int) -> tuple[Tensor, Tensor]:
@@ -124,11 +144,14 @@ def _padded(x: Tensor, size: int, mode: int, align_corners: bool) -> Tensor:
 
 @differentiates("max_unpool2d", "max_unpool3d", when=differentiated)
 def _max_unpool(
-    value: Tensor, input: Tensor, indices: Tensor, output_size: Sequence[int], *_: Any, **__: Any
+    input: Tensor, indices: Tensor, output_size: Sequence[int], *_: Any, **__: Any
 ) -> Tensor:
-    start = -len(output_size)
-    zeros = torch.zeros_like(value.flatten(start))
-    return zeros.scatter_add(-1, indices.flatten(start), input.flatten(start)).reshape(value.shape)
+    """Of the values that go to one pixel the last stays, but torch gives each a derivative."""
+    values, pixels = input.flatten(-len(output_size)), indices.flatten(-len(output_size))
+    order = torch.arange(values.shape[-1], device=pixels.device).expand_as(pixels)
+    shape = (*values.shape[:-1], math.prod(output_size))
+    last = pixels.new_zeros(shape).scatter_reduce(-1, pixels, order, "amax").gather(-1, pixels)
+    return values.new_zeros(shape).scatter_add(-1, pixels, torch.where(last == order, values, 0))
 
 
 def _is_nearest_and_uneven(
@@ -145,13 +168,18 @@ def _is_nearest_and_uneven(
 
 
 @differentiates(F.interpolate, when=differentiated, only=_is_nearest_and_uneven)
-def _nearest(_: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _nearest(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """At some sizes the backward kernel rounds to other pixels than the forward one.
 
-    The rounding also follows the dtype, so the coordinates are interpolated in that of the input.
+    The rounding also follows the dtype and the layout, so the coordinates are interpolated in those
+    of the input. Channels count as last from four on.
     """
-    like = {"dtype": accumulation_dtype(input.dtype), "device": input.device}
-    grid = torch.meshgrid([torch.arange(n, **like) for n in input.shape[2:]], indexing="ij")  # type: ignore[call-overload]
-    sources = F.interpolate(torch.stack(grid)[None], *args, **kwargs)[0].long()
+    like: Any = {"dtype": accumulation_dtype(input.dtype), "device": input.device}
+    grid = torch.meshgrid([torch.arange(n, **like) for n in input.shape[2:]], indexing="ij")
+    if input.shape[1] > 3 and input.movedim(1, -1).is_contiguous():
+        coordinates = torch.stack([*grid, *grid, *grid, *grid][:4], -1)[None].movedim(-1, 1)
+    else:
+        coordinates = torch.stack(grid)[None]
+    sources = F.interpolate(coordinates, *args, **kwargs)[0, : len(grid)].long()
     index: tuple[Any, ...] = (..., *sources.unbind())
     return input[index]

@@ -58,13 +58,12 @@ def _gaussian_nll_loss(
 
 
 @differentiates("soft_margin_loss", when=in_forward_mode)
-def _soft_margin_loss(_: Tensor, input: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+def _soft_margin_loss(input: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
     return _reduced(-F.logsigmoid(input * target), reduction)
 
 
 @differentiates("multi_margin_loss", when=differentiated)
 def _multi_margin_loss(
-    _: Tensor,
     input: Tensor,
     target: Tensor,
     p: int = 1,
@@ -80,7 +79,7 @@ def _multi_margin_loss(
 
 
 @differentiates("multilabel_margin_loss", when=differentiated)
-def _multilabel_margin_loss(_: Tensor, input: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+def _multilabel_margin_loss(input: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
     scores, labels = torch.atleast_2d(input), torch.atleast_2d(target)
     listed = (labels < 0).cumsum(1) == 0
     labels = torch.where(listed, labels, 0)
@@ -92,7 +91,7 @@ def _multilabel_margin_loss(_: Tensor, input: Tensor, target: Tensor, reduction:
 
 @differentiates("cosine_embedding_loss", when=in_forward_mode)
 def _cosine_embedding_loss(
-    _: Tensor, input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, reduction: int = 1
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, reduction: int = 1
 ) -> Tensor:
     squares = [(x * x).sum(-1) + 1e-12 for x in (input1, input2)]
     cosine = (input1 * input2).sum(-1) / (squares[0] * squares[1]).sqrt()
@@ -102,7 +101,6 @@ def _cosine_embedding_loss(
 
 @differentiates("triplet_margin_loss", when=in_forward_mode)
 def _triplet_margin_loss(
-    _: Tensor,
     anchor: Tensor,
     positive: Tensor,
     negative: Tensor,
@@ -112,9 +110,9 @@ def _triplet_margin_loss(
     swap: bool = False,
     reduction: int = 1,
 ) -> Tensor:
-    near, far = (pairwise_distance(None, anchor, x, p, eps) for x in (positive, negative))
+    near, far = (pairwise_distance(anchor, x, p, eps) for x in (positive, negative))
     if swap:
-        far = torch.minimum(far, pairwise_distance(None, positive, negative, p, eps))
+        far = torch.minimum(far, pairwise_distance(positive, negative, p, eps))
     return _reduced((margin + near - far).clamp(min=0), reduction)
 
 

@@ -29,11 +29,6 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias
 
 
-def _by_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    shape = [-1, *[1] * (x.ndim - 2)]
-    return _affine(x, *[None if p is None else p.reshape(shape) for p in (weight, bias)])
-
-
 def _fits(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -48,6 +43,7 @@ def _fits(
     return all(p is None or p.shape == shape for p in (weight, bias))
 
 
+@differentiates("native_layer_norm", when=differentiated)
 @replaces(F.layer_norm, "layer_norm", when=differentiated, only=_fits)
 def _layer_norm(
     input: Tensor,
@@ -64,76 +60,32 @@ def _layer_norm(
     return cast(output, input.dtype)
 
 
-@differentiates("native_layer_norm", when=differentiated)
-def _native_layer_norm(_: Any, *args: Any, **kwargs: Any) -> tuple[Tensor]:
-    return (_layer_norm(*args, **kwargs),)
+def _uses_own_statistics(*args: Any, **kwargs: Any) -> bool:
+    """The kernels below differ in their arguments. In each, the first boolean says so, if any."""
+    named = [x for name, x in kwargs.items() if name != "cudnn_enabled"]
+    return [*(x for x in (*args, *named) if isinstance(x, bool)), True][0]
 
 
-def _takes_statistics(
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
-    *args: Any,
-    **kwargs: Any,
-) -> bool:
-    return bool(args[0] if args else kwargs.get("training", kwargs.get("use_input_stats")))
-
-
-def _normalized(dims: list[int], input: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
-    return _by_channel(_standardized(input, [*dims, *range(2, input.ndim)], eps), weight, bias)
-
-
-@differentiates("batch_norm", when=differentiated, only=_takes_statistics)
-def _batch_norm(
-    _: Tensor,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    cudnn_enabled: bool = True,
+def _by_channel(
+    dims: list[int], input: Tensor, weight: Any, bias: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
-    return _normalized([0], input, weight, bias, eps)
+    eps = kwargs.get("eps", kwargs.get("epsilon"))
+    if eps is None:
+        eps = [x for x in args if not isinstance(x, bool)][-1]
+    x, shape = _standardized(input, [*dims, *range(2, input.ndim)], eps), [1] * (input.ndim - 2)
+    return _affine(x, *[None if p is None else p.reshape(-1, *shape) for p in (weight, bias)])
 
 
-@differentiates("instance_norm", when=differentiated, only=_takes_statistics)
-def _instance_norm(
-    _: Tensor,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    use_input_stats: bool,
-    momentum: float,
-    eps: float,
-    cudnn_enabled: bool = True,
-) -> Tensor:
-    return _normalized([], input, weight, bias, eps)
-
-
-def _is_training(*args: Any, **kwargs: Any) -> bool:
-    """These kernels differ in their arguments, of which only `training` is a boolean."""
-    return not any(x is False for x in (*args, *kwargs.values()))
+@differentiates("instance_norm", when=differentiated, only=_uses_own_statistics)
+def _instance_norm(*args: Any, **kwargs: Any) -> Tensor:
+    return _by_channel([], *args, **kwargs)
 
 
 @differentiates(
-    "native_batch_norm",
-    "_native_batch_norm_legit",
-    "_native_batch_norm_legit_functional",
-    "_batch_norm_with_update",
-    "cudnn_batch_norm",
-    "miopen_batch_norm",
+    *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
+    *("_native_batch_norm_legit", "_native_batch_norm_legit_functional", "_batch_norm_with_update"),
     when=differentiated,
-    only=_is_training,
+    only=_uses_own_statistics,
 )
-def _native_batch_norm(
-    _: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, *args: Any, **kwargs: Any
-) -> tuple[Tensor]:
-    eps = kwargs.get("eps") or kwargs.get("epsilon") or args[-1]
-    return (_normalized([0], input, weight, bias, eps),)
+def _batch_norm(*args: Any, **kwargs: Any) -> Tensor:
+    return _by_channel([0], *args, **kwargs)

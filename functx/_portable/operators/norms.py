@@ -27,7 +27,7 @@ def norm(x: Tensor, p: float, dim: Dims, keepdim: bool = False) -> Tensor:
     scale = torch.where((size > 0) & size.isfinite(), size, 1)  # keeps the powers in range
     total = _power(x / scale, p).sum(dims, keepdim=True)
     result = torch.where(size == 0, 0, torch.where(size == 0, 1, total) ** (1 / p) * scale)
-    return result if keepdim else result.squeeze(dims)
+    return result if keepdim or x.ndim == 0 else result.squeeze(dims)
 
 
 def _power(x: Tensor, p: float) -> Tensor:
@@ -42,34 +42,20 @@ def _listed(dim: Dims, x: Tensor) -> list[int]:
     return [dim] if isinstance(dim, int) else list(dim or range(x.ndim))
 
 
-@differentiates("linalg_vector_norm", when=in_forward_mode)
-def _vector_norm(
-    _: Tensor, input: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False
-) -> Tensor:
-    return norm(input, ord, dim, keepdim)
-
-
-@differentiates("norm", when=in_forward_mode)
-def _norm(
-    _: Tensor, input: Tensor, p: float | None = 2, dim: Dims = None, keepdim: bool = False
-) -> Tensor:
-    return norm(input, 2 if p is None else p, dim, keepdim)
-
-
-@differentiates("frobenius_norm", when=in_forward_mode)
-def _frobenius_norm(_: Tensor, input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return norm(input, 2, dim, keepdim)
-
-
 def _sums_powers(input: Tensor, ord: Any = None, dim: Dims = None, *_: Any, **__: Any) -> bool:
     return ord in (None, "fro") or (ord != "nuc" and len(_listed(dim, input)) < 2)
 
 
+@differentiates("norm", "linalg_vector_norm", when=in_forward_mode)
 @differentiates("linalg_norm", when=in_forward_mode, only=_sums_powers)
-def _linalg_norm(
-    _: Tensor, input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False
-) -> Tensor:
-    return norm(input, 2 if ord in (None, "fro") else ord, dim, keepdim)
+def _norm(input: Tensor, ord: Any = None, dim: Dims = None, *_: Any, **named: Any) -> Tensor:
+    p = named.get("p", ord)
+    return norm(input, 2 if p in (None, "fro") else p, dim)
+
+
+@differentiates("frobenius_norm", when=in_forward_mode)
+def _frobenius_norm(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return norm(input, 2, dim)
 
 
 def _is_frobenius(input: Tensor, ord: Any = "fro", *_: Any, **__: Any) -> bool:
@@ -77,10 +63,8 @@ def _is_frobenius(input: Tensor, ord: Any = "fro", *_: Any, **__: Any) -> bool:
 
 
 @differentiates("linalg_matrix_norm", when=in_forward_mode, only=_is_frobenius)
-def _matrix_norm(
-    _: Tensor, input: Tensor, ord: str = "fro", dim: Dims = (-2, -1), keepdim: bool = False
-) -> Tensor:
-    return norm(input, 2, dim, keepdim)
+def _matrix_norm(input: Tensor, ord: Any = None, dim: Dims = (-2, -1), *_: Any, **__: Any) -> Any:
+    return norm(input, 2, dim)
 
 
 def _norms_of_slices(x: Tensor, p: float, dim: int) -> Tensor:
@@ -89,7 +73,7 @@ def _norms_of_slices(x: Tensor, p: float, dim: int) -> Tensor:
 
 
 @differentiates("renorm", when=in_forward_mode)
-def _renorm(_: Tensor, input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+def _renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     norms = _norms_of_slices(input, p, dim)
     return input * torch.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
 
@@ -101,7 +85,8 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / (norm(v, 2, None) if dim == -1 else _norms_of_slices(v, 2, dim)))
 
 
-def _deviation_and_mean(
+@differentiates("std_mean", when=in_forward_mode)
+def _std_mean(
     input: Tensor,
     dim: Any = None,
     unbiased: bool = True,
@@ -113,15 +98,9 @@ def _deviation_and_mean(
         dim, unbiased = None, dim
     mean = input.mean(_listed(dim, input), keepdim=True)
     freedom = input.numel() // mean.numel() - (unbiased if correction is None else correction)
-    deviation = norm(input - mean, 2, dim, keepdim) / max(freedom, 0) ** 0.5
-    return deviation, mean.reshape(deviation.shape)
+    return norm(input - mean, 2, dim) / max(freedom, 0) ** 0.5, mean
 
 
 @differentiates("std", when=in_forward_mode)
-def _std(_: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return _deviation_and_mean(*args, **kwargs)[0]
-
-
-@differentiates("std_mean", when=in_forward_mode)
-def _std_mean(_: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    return _deviation_and_mean(*args, **kwargs)
+def _std(*args: Any, **kwargs: Any) -> Tensor:
+    return _std_mean(*args, **kwargs)[0]

@@ -28,34 +28,34 @@ def _scan_along(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int
 
 
 @differentiates("cumprod", when=in_forward_mode)
-def _cumprod(_: Tensor, input: Tensor, dim: int) -> Tensor:
+def _cumprod(input: Tensor, dim: int) -> Tensor:
     return _scan_along(torch.mul, input, dim)
 
 
 @differentiates("prod", when=in_forward_mode)
-def _prod(value: Tensor, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def _prod(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     x = input.flatten() if dim is None or input.ndim == 0 else input.movedim(dim, 0)
     while len(x) > 1:
         paired = len(x) // 2 * 2
         x = torch.cat([x[:paired:2] * x[1::2], x[paired:]])
-    return x.reshape(value.shape)
+    return x
 
 
 @differentiates("logaddexp", when=differentiated)
-def _logaddexp(_: Any, input: Tensor, other: Tensor) -> Tensor:
+def _logaddexp(input: Tensor, other: Tensor) -> Tensor:
     first = input.real > other.real
     high, low = torch.where(first, input, other), torch.where(first, other, input)
     return high + torch.where(high.isinf(), -math.inf, low - high).exp().log1p()
 
 
 @differentiates("logaddexp2", when=differentiated)
-def _logaddexp2(_: Tensor, input: Tensor, other: Tensor) -> Tensor:
-    return _logaddexp(None, input * math.log(2), other * math.log(2)) / math.log(2)
+def _logaddexp2(input: Tensor, other: Tensor) -> Tensor:
+    return _logaddexp(input * math.log(2), other * math.log(2)) / math.log(2)
 
 
 @differentiates("logcumsumexp", when=differentiated)
-def _logcumsumexp(_: Tensor, input: Tensor, dim: int) -> Tensor:
-    return _scan_along(lambda a, b: _logaddexp(None, a, b), input, dim)
+def _logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    return _scan_along(_logaddexp, input, dim)
 
 
 def _multiplies(
@@ -66,7 +66,6 @@ def _multiplies(
 
 @differentiates("scatter_reduce", when=differentiated, only=_multiplies)
 def _scatter_product(
-    value: Tensor,
     input: Tensor,
     dim: int,
     index: Tensor,
@@ -88,13 +87,12 @@ def _scatter_product(
     products = zeros.scatter_add(dim, index, torch.where(last, x, 0).movedim(0, dim))
     hit = zeros.scatter(dim, index, 1) != 0
     if include_self:
-        return (input * torch.where(hit, products, 1)).reshape(value.shape)
-    return torch.where(hit, products, input).reshape(value.shape)
+        return input * torch.where(hit, products, 1)
+    return torch.where(hit, products, input)
 
 
 @differentiates("index_reduce", when=differentiated)
 def _index_reduce(
-    value: Tensor,
     input: Tensor,
     dim: int,
     index: Tensor,
@@ -104,10 +102,8 @@ def _index_reduce(
     include_self: bool = True,
 ) -> Tensor:
     input, source = torch.atleast_1d(input), torch.atleast_1d(source)
-    spread = (
-        index.long().reshape(-1, *[1] * (source.ndim - 1 - dim % source.ndim)).expand_as(source)
-    )
+    later = source.ndim - 1 - dim % source.ndim
+    spread = index.long().reshape(-1, *[1] * later).expand_as(source)
     if reduce == "prod" and index.numel():
-        return _scatter_product(value, input, dim, spread, source, include_self=include_self)
-    result = input.scatter_reduce(dim, spread, source, reduce, include_self=include_self)
-    return result.reshape(value.shape)
+        return _scatter_product(input, dim, spread, source, include_self=include_self)
+    return input.scatter_reduce(dim, spread, source, reduce, include_self=include_self)

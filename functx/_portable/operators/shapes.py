@@ -1,5 +1,6 @@
 """Operators that only move values, and whose batching rules are wrong or missing."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 
 from functx._portable.rules import always, differentiated, differentiates, replaces
+from functx._torch.questions import can_read_values
+from functx._torch.wrappers import is_batched, whole_batch
 
 
 @differentiates("select_scatter", when=differentiated)
-def _select_scatter(_: Tensor, input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+def _select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     size = input.shape[dim]
     chosen = torch.arange(size, device=input.device) == index % size
     return torch.where(chosen, src[..., None], input.movedim(dim, -1)).movedim(-1, dim)
@@ -26,6 +29,52 @@ def _roll_of_a_scalar(input: Tensor, *_: Any, **__: Any) -> Tensor:
 def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
     input, mask = torch.broadcast_tensors(input, mask)
     return input[mask]
+
+
+def _is_readable(x: Any) -> bool:
+    return isinstance(x, Tensor) and can_read_values(x) and not is_batched(x)
+
+
+def _starts_at_a_tensor(input: Tensor, dim: int, start: Any, length: int) -> bool:
+    return _is_readable(start)
+
+
+@replaces("narrow", when=always, only=_starts_at_a_tensor)
+def _narrow(input: Tensor, dim: int, start: Tensor, length: int) -> Tensor:
+    return input.narrow(dim, whole_batch(start).tolist(), length)  # type: ignore[call-overload]
+
+
+@replaces("tensor_split", when=always, only=lambda _, at=None, *__, **___: _is_readable(at))
+def _tensor_split(input: Tensor, at: Tensor, dim: int = 0) -> Any:
+    return input.tensor_split(whole_batch(at).tolist(), dim)
+
+
+def _reads_other_examples(
+    input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: Any = None
+) -> bool:
+    """`vmap` may lay the examples of a result between its elements, as it does for `W @ x`."""
+    if not (can_read_values(input) and is_batched(input)):
+        return False
+    whole = whole_batch(input)
+    steps = [s if n > 1 else 0 for n, s in zip(whole.shape, whole.stride(), strict=True)]
+    batch_dims = whole.ndim - input.ndim
+    for step in filter(None, steps[:batch_dims]):
+        # An example owns the first `step` places of each period.
+        period = math.gcd(*(s for s in steps[batch_dims:] if s > step))
+        if (
+            period
+            and sum((n - 1) * (s % period) for n, s in zip(size, stride, strict=True)) >= step
+        ):
+            return True
+    return False
+
+
+@replaces("as_strided", when=always, only=_reads_other_examples)
+def _as_strided(*_: Any, **__: Any) -> Tensor:
+    raise ValueError(
+        "vmap has interleaved the examples of this tensor, so as_strided would mix them; "
+        "call .contiguous() on it first, or take the strides from its .stride()"
+    )
 
 
 @replaces("column_stack", when=always)

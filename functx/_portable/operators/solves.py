@@ -4,7 +4,6 @@ torch's forward formula for `solve` takes the LU factors for constants, and unde
 mistake their layout. The factorisation and triangular solves are right, so these are made of them.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,15 +22,15 @@ from functx._portable.rules import (
 def solve(A: Tensor, B: Tensor) -> Tensor:
     """`A⁻¹ B` for matrices `B`."""
     LU, pivots, _ = torch.linalg.lu_factor_ex(A)
-    return _lu_solve(None, LU, pivots, B)
+    return _lu_solve(LU, pivots, B)
 
 
 @differentiates("linalg_lu_solve", when=in_forward_mode)
 def _lu_solve(
-    _: Any, LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False
+    LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False
 ) -> Tensor:
     if not left:
-        return _lu_solve(None, LU, pivots, B.mH, adjoint=not adjoint).mH
+        return _lu_solve(LU, pivots, B.mH, adjoint=not adjoint).mH
     P, L, U = torch.lu_unpack(LU, pivots)
     if adjoint:
         return P @ solve_triangular(L.mH, solve_triangular(U.mH, B, upper=False), upper=True)
@@ -39,8 +38,8 @@ def _lu_solve(
 
 
 @differentiates("lu_solve", when=in_forward_mode)
-def _old_lu_solve(_: Tensor, input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
-    return _lu_solve(None, LU_data, LU_pivots, input)
+def _old_lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
+    return _lu_solve(LU_data, LU_pivots, input)
 
 
 def _may_go_wrong(tensors: Sequence[Tensor]) -> bool:
@@ -50,32 +49,21 @@ def _may_go_wrong(tensors: Sequence[Tensor]) -> bool:
     return in_forward_mode_or_batched(tensors) or (broadcasts and differentiated(tensors))
 
 
-@differentiates("linalg_solve", when=_may_go_wrong)
-def _solve(_: Any, A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+@differentiates("linalg_solve", "linalg_solve_ex", "_linalg_solve_ex", when=_may_go_wrong)
+def _solve(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Tensor:
     if B.ndim == 1 or B.shape == A.shape[:-1]:
-        return solve(A, B[..., None])[..., 0]
+        return solve(A, B[..., None])
     return solve(A, B) if left else solve(A.mT, B.mT).mT
 
 
-@differentiates("linalg_solve_ex", "_linalg_solve_ex", when=_may_go_wrong)
-def _solve_ex(
-    _: Any, A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False
-) -> tuple[Tensor]:
-    return (_solve(None, A, B, left=left),)
-
-
 @differentiates("linalg_tensorsolve", when=_may_go_wrong)
-def _tensorsolve(
-    value: Tensor, input: Tensor, other: Tensor, dims: Sequence[int] | None = None
-) -> Tensor:
+def _tensorsolve(input: Tensor, other: Tensor, dims: Sequence[int] | None = None) -> Tensor:
     A = input.movedim(list(dims), list(range(-len(dims), 0))) if dims else input
-    size = math.prod(value.shape)
-    return solve(A.reshape(size, size), other.reshape(size, 1)).reshape(value.shape)
+    return solve(A.reshape(other.numel(), -1), other.reshape(-1, 1))
 
 
 @differentiates("triangular_solve", when=in_forward_mode)
 def _triangular_solve(
-    value: tuple[Tensor, Tensor],
     input: Tensor,
     A: Tensor,
     upper: bool = True,
@@ -83,14 +71,17 @@ def _triangular_solve(
     unitriangular: bool = False,
 ) -> tuple[Tensor, Tensor]:
     matrix = A.mT if transpose else A
-    solution = solve_triangular(
-        matrix, input, upper=upper != transpose, unitriangular=unitriangular
-    )
-    return solution, A.expand_as(value[1])
+    X = solve_triangular(matrix, input, upper=upper != transpose, unitriangular=unitriangular)
+    return X, A.expand(*X.shape[:-2], -1, -1)
+
+
+@differentiates("cholesky", when=in_forward_mode)
+def _cholesky(input: Tensor, upper: bool = False) -> Any:
+    return torch.linalg.cholesky(input, upper=upper)
 
 
 @differentiates("cholesky_inverse", when=in_forward_mode)
-def _cholesky_inverse(_: Tensor, input: Tensor, upper: bool = False) -> Tensor:
+def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     identity = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)
     inverse = solve_triangular(input.mH if upper else input, identity, upper=False)
     return inverse.mH @ inverse
@@ -106,25 +97,15 @@ def _reflected(reflectors: Tensor, tau: Tensor, x: Tensor, adjoint: bool = False
     return x
 
 
-@differentiates("linalg_householder_product", when=in_forward_mode)
-def _householder_product(_: Tensor, input: Tensor, tau: Tensor) -> Tensor:
+@differentiates("linalg_householder_product", "orgqr", when=in_forward_mode)
+def _householder_product(input: Tensor, tau: Any = None, *, input2: Any = None) -> Tensor:
     identity = torch.eye(*input.shape[-2:], dtype=input.dtype, device=input.device)
-    return _reflected(input, tau, identity.expand_as(input))
-
-
-@differentiates("orgqr", when=in_forward_mode)
-def _orgqr(value: Tensor, input: Tensor, input2: Tensor) -> Tensor:
-    return _householder_product(value, input, input2)
+    return _reflected(input, input2 if tau is None else tau, identity.expand_as(input))
 
 
 @differentiates("ormqr", when=in_forward_mode)
 def _ormqr(
-    _: Tensor,
-    input: Tensor,
-    input2: Tensor,
-    input3: Tensor,
-    left: bool = True,
-    transpose: bool = False,
+    input: Tensor, input2: Tensor, input3: Tensor, left: bool = True, transpose: bool = False
 ) -> Tensor:
     if left:
         return _reflected(input, input2, input3, transpose)

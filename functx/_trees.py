@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, ValuesView
 from itertools import accumulate
 from typing import Any
 
@@ -255,7 +255,8 @@ def _tensor_leaves(
         try:
             tensor = leaf if isinstance(leaf, Tensor) else as_tensor(leaf, name, device)
         except TypeError:
-            fix = "use params_of(module)" if isinstance(leaf, nn.Module) else "remove it"
+            fix = "pass list(...) of it" if isinstance(leaf, Iterator | ValuesView) else "remove it"
+            fix = "use params_of(module)" if isinstance(leaf, nn.Module) else fix
             raise TypeError(
                 f"{pytree.leaf_name(name, skeleton, at)} must be a tensor, an array or a number, "
                 f"got {describe(leaf)}; {fix}"

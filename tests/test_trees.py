@@ -287,6 +287,8 @@ def test_params_of():
         (lambda x: ravel_pytree(x, like=A, batch_dims=1), ValueError, "both like and batch_dims"),
         (lambda x: ravel_pytree([x, "a"]), TypeError, "leaf '1' of tree must be a tensor"),
         (lambda x: ravel_pytree(nn.PReLU()), TypeError, "params_of"),
+        (lambda x: ravel_pytree(iter([x])), TypeError, r"type list_iterator; pass list\("),
+        (lambda x: ravel_pytree({"a": x}.values()), TypeError, r"type dict_values; pass list\("),
         (lambda x: ravel_pytree(x, dtype=torch.int64), TypeError, "cannot hold"),
         (lambda x: ravel_pytree([x.long(), B.to(torch.uint32)]), TypeError, "cannot promote"),
         (lambda x: ravel_pytree(x, dtype="float"), TypeError, "dtype must be"),

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, MappingView
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -24,8 +24,11 @@ def describe(value: object) -> str:
     """Say what was received, briefly enough for an error message."""
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    kind = type(value).__name__
+    if isinstance(value, torch.nn.Module | Iterator | MappingView):  # Their reprs say no more.
+        return f"an object of type {kind}"
     text = repr(value)
-    return f"{type(value).__name__} {text if len(text) <= 60 else text[:57] + '...'}"
+    return f"{kind} {text if len(text) <= 60 else text[:57] + '...'}"
 
 
 def as_tensor(

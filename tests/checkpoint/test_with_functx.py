@@ -1,6 +1,5 @@
 """`checkpoint` inside functx's other transforms, and those inside it."""
 
-
 import pytest
 import torch
 from torch import nn

@@ -124,25 +124,24 @@ def rows_softmax(scale: int) -> Work:
     return rows_in_segments("softmax", scale)
 
 
-def small_call(ours, bare: dict, x: torch.Tensor, backward: bool) -> Work:
-    """Each side is one call, with or without its backward pass."""
-    cotangent = torch.randn_like(ours(x))
-
-    def side(f):
-        return with_gradient(f, x, cotangent) if backward else lambda: f(x)
-
-    return Work(side(ours), {label: side(f) for label, f in bare.items()})
-
-
-def small_cases(name: str, title: str, build) -> None:
+def small_cases(name: str, title: str, build, backward: bool = True) -> None:
     """Register `build() -> (ours, bare spellings, x)` forward only, and with a backward pass."""
-    for suffix, passes in (("", "forward only"), ("_backward", "forward and backward")):
+    passes = {"": "forward only", "_backward": "forward and backward"}
+    for suffix in passes if backward else [""]:
 
         def work(_: int, backward: bool = bool(suffix)) -> Work:
-            return small_call(*build(), backward)
+            ours, bare, x = build()
+
+            def side(f):
+                if backward:
+                    return with_gradient(f, x, cotangent)
+                return lambda: f(x)
+
+            cotangent = torch.randn_like(ours(x)) if backward else None
+            return Work(side(ours), {label: side(f) for label, f in bare.items()})
 
         work.__name__ = f"{name}_small{suffix}"
-        case(f"Small {title}, {passes}", target=1 / 4, scales=(1,))(work)
+        case(f"Small {title}, {passes[suffix]}", target=1 / 4, scales=(1,))(work)
 
 
 def _small_bincount():
@@ -151,7 +150,13 @@ def _small_bincount():
     return lambda w: bincount(ids, w, length=16), bare, torch.randn(512)
 
 
-def _small_segments(reduce: str):
+def _small_counts(weighted: bool = False):
+    weights = torch.randn(512) if weighted else None
+    bare = {"`torch.bincount`": lambda ids: torch.bincount(ids, weights)}
+    return lambda ids: bincount(ids, weights), bare, torch.randint(16, (512,))
+
+
+def _small_segments(reduce: str, size: int | None = 16, tracked: bool = False):
     ids = torch.randperm(64) % 16
 
     def summed(x):
@@ -168,17 +173,24 @@ def _small_segments(reduce: str):
     def ours(x):
         if reduce == "softmax":
             return segment_softmax(x, ids, 16)
-        return segment_reduce(x, ids, reduce, 16)
+        return segment_reduce(x, ids, reduce, size)
 
     bare = {
         "sum": {"`index_add_`": summed},
         "max": {"`scatter_reduce_`": largest},
         "softmax": {"`scatter_reduce_` and `index_add_`": softmax},
     }
-    return ours, bare[reduce], torch.randn(64, 8)
+    return ours, bare[reduce], torch.randn(64, 8, requires_grad=tracked)
 
 
 small_cases("bincount", "`bincount`: 512 weights, 16 bins", _small_bincount)
 for _reduce in ("sum", "max", "softmax"):
     _title = f"segment {_reduce}: 64 rows of 8, 16 segments"
     small_cases(f"segment_{_reduce}", _title, partial(_small_segments, _reduce))
+for _name, _title, _build in (
+    ("bincount_counts", "`bincount` without `length`: 512 ids", _small_counts),
+    ("bincount_weights", "`bincount` without `length`: 512 weights", partial(_small_counts, True)),
+    ("segment_sum_unsized", "sum without `num_segments`", partial(_small_segments, "sum", None)),
+    ("segment_max_tracked", "max that requires grad", partial(_small_segments, "max", 16, True)),
+):
+    small_cases(_name, _title, _build, backward=False)

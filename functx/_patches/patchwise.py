@@ -16,9 +16,10 @@ from functx._patches.canvas import Canvas
 from functx._patches.geometry import Axis, Ints, as_list, axes_of, check_mode, per_dim
 from functx._patches.resolution import Resolutions, Scale, tiled_dims
 from functx._patches.tiling import Box, Run, Windows, chunks_of, runs_along
-from functx._patches.volumes import LoneVolumes, suits_onednn
+from functx._patches.volumes import convolve_by_onednn, suits_onednn
 from functx._patches.windows import check_window
 from functx._portable import transformable
+from functx._torch.calls import Calls
 
 
 def patchwise(
@@ -162,7 +163,7 @@ def _on_windows(f: Callable[[Tensor], Any], windows: Tensor, direct: bool) -> py
     if direct:
         return pytree.Flat([y.unsqueeze(0) for y in on_window(windows[0])], skeletons[0])
     if suits_onednn(windows):
-        with LoneVolumes():
+        with Calls(convolve_by_onednn):
             return _on_windows(transformable(f), windows, direct=True)
     try:
         leaves = list(torch.vmap(transformable(on_window), randomness="different")(windows))

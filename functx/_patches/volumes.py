@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from functx._torch.constants import only_inlined
 from functx._torch.questions import is_plain, only_autograd
 
 _LARGE = 20480  # torch's own limit, in elements
@@ -22,20 +20,17 @@ def suits_onednn(x: Tensor) -> bool:
     if not (only_autograd(x) and x.ndim >= 5 and x.shape[0] == 1 and _is_dense_float(x)):
         return False
     mkldnn = torch.backends.mkldnn
-    return mkldnn.is_available() and mkldnn.enabled and not torch.is_autocast_enabled("cpu")
+    return bool(mkldnn.is_available() and mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
 
 
-class LoneVolumes(TorchFunctionMode):
-    """Gives oneDNN the large `conv3d`s that are spelled as `nn.Conv3d` spells them."""
-
-    @only_inlined
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.conv3d and len(args) == 7 and all(type(n) is tuple for n in args[3:6]):
-            x, weight, bias, stride, padding, dilation, groups = args
-            dense = all(_is_dense_float(t) for t in (weight, bias) if t is not None)
-            if dense and suits_onednn(x) and x.numel() > _LARGE and weight.shape[2:].numel() > 1:
-                return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)
-        return func(*args, **(kwargs or {}))
+def convolve_by_onednn(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call, on oneDNN if it is a large `conv3d` that is spelled as `nn.Conv3d` does."""
+    if func is torch.conv3d and len(args) == 7 and all(type(n) is tuple for n in args[3:6]):
+        x, weight, bias, stride, padding, dilation, groups = args
+        dense = all(_is_dense_float(t) for t in (weight, bias) if t is not None)
+        if dense and suits_onednn(x) and x.numel() > _LARGE and weight.shape[2:].numel() > 1:
+            return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)
+    return func(*args, **kwargs)
 
 
 def _is_dense_float(x: Tensor) -> bool:

@@ -5,10 +5,12 @@ from torch import Tensor
 
 from functx._core.checks import TensorLike, as_indices, as_int, as_tensor, describe
 from functx._core.dtypes import cast
-from functx._segments.arguments import names_for, partition, sum_dtype, widened
+from functx._segments.arguments import partition, sum_dtype, widened
+from functx._segments.segments import SMALL
 from functx._segments.sums import ones_for, summed
+from functx._torch.questions import is_eager
 
-_NAMES = names_for(ids="input", size="length")
+_NAMES = ("input", "length")
 
 
 def bincount(
@@ -57,6 +59,8 @@ def bincount(
     ids = as_indices(input, "input", weights.device if isinstance(weights, Tensor) else None)
     ids = ids if ids.ndim else ids.unsqueeze(0)
     if weights is None:
+        if length is None and ignore_index is None and dtype is None and _is_small(ids, minlength):
+            return torch.bincount(ids, None, minlength)
         dtype = sum_dtype(torch.int64, dtype)
         terms = ones_for(ids)
     else:
@@ -67,6 +71,14 @@ def bincount(
     bins, ignored = partition(terms, ids, terms.ndim - 1, length, ignore_index, _NAMES, minlength)
     sums = summed(terms, bins)
     return cast(sums if ignored is None else sums[..., :-1].contiguous(), dtype)
+
+
+def _is_small(ids: Tensor, minlength: int) -> bool:
+    """Whether a short vector of ids is valid, and needs too few bins for memory to matter."""
+    if not (is_eager() and ids.is_cpu and ids.ndim == 1 and 0 < ids.numel() < SMALL):
+        return False
+    low, high = ids.aminmax()
+    return low.item() >= 0 and max(high.item(), minlength) < 2**20
 
 
 def _broadcast(ids: Tensor, terms: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,9 +7,11 @@ from typing import Literal, TypeAlias, get_args
 import torch
 from torch import Tensor
 
+from functx._core.dtypes import is_integer
+from functx._segments import kernels
 from functx._segments.rules import Rule
 from functx._segments.segments import SMALL, Segments
-from functx._segments.sums import lengths, spread, summed
+from functx._segments.sums import spread, summed
 from functx._torch.questions import can_read_values, may_be_differentiated
 from functx._torch.running import running_transforms
 from functx._torch.wrappers import is_batched
@@ -19,41 +21,30 @@ Which: TypeAlias = Literal["amax", "amin"]
 _BLOCK = 32  # The entries that are ruled out together in the search for winners.
 
 
-def worst(dtype: torch.dtype, which: Which) -> float:
-    """The value that beats no other, which an empty segment gives."""
-    if dtype == torch.bool:
-        return which == "amin"
-    if dtype.is_floating_point:
-        return -math.inf if which == "amax" else math.inf
-    return torch.iinfo(dtype).min if which == "amax" else torch.iinfo(dtype).max
-
-
-def best(x: Tensor, segments: Segments, which: Which = "amax") -> Tensor:
-    """The extreme of each segment, with no derivative."""
-    if segments.by_rules:
-        return _EXTREME[which].apply(x.detach(), segments)
-    return _values(which, x, segments)
-
-
-def extreme(x: Tensor, segments: Segments, which: Which) -> Tensor:
+def extreme(x: Tensor, segments: Segments, which: Which = "amax") -> Tensor:
     """The extreme of each segment, with the derivative of the mean of the entries that reach it."""
     if segments.by_rules:
         return _EXTREME[which].apply(x, segments)
     top = _values(which, x, segments)
     if not may_be_differentiated(x):
         return top
+    shape = top.shape
     if _shapes_may_vary(x, segments.ids) and _has_few_winners(x, segments):
-        at, bins = _few_winners(x.detach(), segments, top, which)
-        winners = Segments(bins, top.numel(), 0)
-        offsets = spread(_finite(top).flatten(), winners) - x.flatten().gather(0, at)
-        return _mean_of_winners(
-            top.flatten(), summed(offsets, winners), lengths(winners, 1)
-        ).view_as(top)
-    rivals = spread(top, segments)
-    lost = _loses(x, rivals, which)
-    wins = torch.where(lost, 0, x.new_ones(()))
-    offsets = torch.where(lost, 0, _finite(rivals) - x)
-    return _mean_of_winners(top, summed(offsets, segments), summed(wins, segments))
+        at, segments = _contenders(x.detach(), segments, top, which)
+        x, top = x.flatten().gather(0, at), top.flatten()
+    # `top` again, bit for bit, less the mean distance of its winners below it.
+    finite, rivals = top.nan_to_num(0.0, 0.0, 0.0), spread(top, segments)
+    wins = _wins(x.detach(), rivals)
+    winners = summed(wins, segments)
+    offsets = summed(torch.where(wins == 0, 0, rivals.nan_to_num(0.0, 0.0, 0.0) - x), segments)
+    return torch.where(winners == 0, top, finite - offsets / winners.clamp(min=1)).view(shape)
+
+
+def best(x: Tensor, segments: Segments, which: Which = "amax") -> Tensor:
+    """`extreme`, with no derivative."""
+    return (
+        extreme(x.detach(), segments, which) if segments.by_rules else _values(which, x, segments)
+    )
 
 
 def position(x: Tensor, segments: Segments, which: Which) -> Tensor:
@@ -67,46 +58,36 @@ def position(x: Tensor, segments: Segments, which: Which) -> Tensor:
 
 
 def _values(which: Which, x: Tensor, segments: Segments) -> Tensor:
-    return segments.scatter(x, which, worst(x.dtype, which))
+    """An empty segment gives the value that beats no other."""
+    limits: tuple[float, float] = (False, True) if x.dtype == torch.bool else (-math.inf, math.inf)
+    if is_integer(x.dtype):
+        limits = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+    return kernels.scatter(x, segments, which, limits[which == "amin"])
 
 
-def _mean_of_winners(top: Tensor, offsets: Tensor, winners: Tensor) -> Tensor:
-    """`top` again, bit for bit, from the summed distances of its winners below `_finite(top)`."""
-    return torch.where(winners == 0, top, _finite(top) - offsets / _sharers(top, winners))
-
-
-def _sharers(top: Tensor, winners: Tensor) -> Tensor:
-    """Every entry ties with a NaN, and gets a NaN gradient as it does from `amax`."""
-    return torch.where(top.isnan(), top, winners.clamp(min=1))
-
-
-def _finite(top: Tensor) -> Tensor:
-    return top.nan_to_num(0.0, 0.0, 0.0)
+def _wins(x: Tensor, rivals: Tensor) -> Tensor:
+    """1 for a winner and 0 for a loser. All entries of a NaN's segment get NaN, as from `amax`."""
+    return torch.where(rivals.isnan(), rivals, x == rivals)
 
 
 def _keep_winners(which: Which, segments: Segments, x: Tensor, top: Tensor) -> tuple[Tensor, ...]:
-    """How many share each extreme; and a mask of the winners, or their positions and bins."""
-    x, top = x.detach(), top.detach()
+    """`_wins` of all entries, or of the `_contenders` with their positions and ids."""
     if _has_few_winners(x, segments):
-        at, bins = _few_winners(x, segments, top, which)
-        return _sharers(top, torch.bincount(bins, minlength=top.numel()).view_as(top)), at, bins
+        at, few = _contenders(x, segments, top, which)
+        return _wins(x.take(at), top.take(few.ids)), at, few.ids
     rivals = spread(top, segments)
-    if x.is_cpu and not math.isnan(top.sum()):
-        wins = rivals.eq_(x)  # With a float result the comparison is vectorised.
-        return summed(wins, segments).clamp_(min=1), wins
-    wins = (~_loses(x, rivals, which)).to(x.dtype)
-    return _sharers(top, summed(wins, segments)), wins
+    quick = x.is_cpu and torch.equal(top, top)  # With no NaN, compare into floats: vectorised.
+    return (rivals.eq_(x) if quick else _wins(x, rivals),)
 
 
-def _vjp(
-    cotangent: Tensor, segments: Segments, sharers: Tensor, wins: Tensor, bins: Tensor | None = None
-) -> Tensor:
-    shares = cotangent / sharers
-    if bins is None:  # This is `where(wins > 0, ...)`. A product would give the losers 0 × inf.
-        return torch.ops.aten.threshold_backward(spread(shares, segments), wins, 0)
-    shape = segments.shape(shares, segments.length())
-    zeros = shares.new_zeros(math.prod(shape))
-    return zeros.scatter_(0, wins, shares.reshape(-1).gather(0, bins)).view(shape)
+def _vjp(cotangent: Tensor, segments: Segments, wins: Tensor, *contenders: Tensor) -> Tensor:
+    if contenders:
+        (at, ids), shape = contenders, segments.shape(cotangent, segments.length())
+        shares = _vjp(cotangent.reshape(-1), Segments(ids, cotangent.numel(), 0), wins)
+        return shares.new_zeros(math.prod(shape)).scatter_(0, at, shares).view(shape)
+    shares = spread(cotangent / summed(wins, segments).clamp_(min=1), segments)
+    # This is `where(wins <= 0, 0, shares)`. A product would give the losers 0 × inf.
+    return torch.ops.aten.threshold_backward(shares, wins, 0)
 
 
 _EXTREME = {
@@ -127,38 +108,26 @@ def _shapes_may_vary(*tensors: Tensor) -> bool:
     return all(transform.kind != "Functionalize" for transform in running_transforms())
 
 
-def _few_winners(x: Tensor, segments: Segments, top: Tensor, which: Which) -> tuple[Tensor, Tensor]:
-    """The flat positions in `x` that reach their extreme, and those of the extremes in `top`."""
-    flat, top_of = x.flatten(), top.flatten()
-    at = _contenders(flat, top_of, which)
-    if at is None:
-        at = _winners(x, segments, top, which)
+def _contenders(
+    x: Tensor, segments: Segments, top: Tensor, which: Which
+) -> tuple[Tensor, Segments]:
+    """A few flat positions in `x` that include all winners, and their segments in the flat `top`.
+
+    If a sample shows that few entries reach the weakest extreme of all, no id need be read.
+    """
+    flat, bar = x.flatten(), top.min() if which == "amax" else top.max()
+    sample = flat[:: len(flat) // 2**14 | 1]
+    if 4 * _BLOCK * int((~_loses(sample, bar, which)).sum()) <= len(sample):
+        at = _reaching(flat, bar, which)
+    else:
+        rivals = spread(top, segments)
+        compare = rivals.gt_ if which == "amax" else rivals.lt_  # Not all transforms have these.
+        lost = compare(x) if segments.by_rules else _loses(x, rivals, which)
+        at = _reaching(lost.flatten(), 0, "amin")
     length, inner = segments.length(), math.prod(x.shape[segments.dim + 1 :])
     ids = segments.ids[at // inner % length] if segments.ids.ndim == 1 else segments.ids.take(at)
-    bins = (at // (length * inner) * segments.size + ids) * inner + at % inner
-    won = ~_loses(flat[at], top_of[bins], which)
-    return at[won], bins[won]
-
-
-def _contenders(flat: Tensor, top: Tensor, which: Which) -> Tensor | None:
-    """The positions that reach the weakest extreme of all, or None if a sample shows many.
-
-    They include all winners, and are found without reading the ids.
-    """
-    bar = top.min() if which == "amax" else top.max()
-    sample = flat[:: len(flat) // 2**14 | 1]
-    reaching = len(sample) - int(_loses(sample, bar, which).sum())
-    return _reaching(flat, bar, which) if 4 * _BLOCK * reaching <= len(sample) else None
-
-
-def _winners(x: Tensor, segments: Segments, top: Tensor, which: Which) -> Tensor:
-    """The flat positions that reach the extreme of their own segment."""
-    lost = spread(top, segments).contiguous()
-    if segments.by_rules:  # With a float result the comparison is vectorised.
-        lost = lost.gt_(x) if which == "amax" else lost.lt_(x)
-    else:  # Not every transform has a rule for comparing in place.
-        lost = _loses(x, lost, which).contiguous()
-    return _reaching(lost.view(-1), 0, "amin")
+    ids = (at // (length * inner) * segments.size + ids) * inner + at % inner
+    return at, Segments(ids, top.numel(), 0)
 
 
 def _reaching(flat: Tensor, bar: Tensor | int, which: Which) -> Tensor:

@@ -1,17 +1,14 @@
 """The product of each segment, with derivatives that hold at zeros."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from functx._core.log import log_slow_path
+from functx._segments import kernels
 from functx._segments.rules import Rule
-from functx._segments.segments import Segments
+from functx._segments.segments import Segments, largest
 from functx._segments.sums import lengths, spread, summed
 from functx._torch.questions import can_read_values, may_be_differentiated
-from functx._torch.running import outside_transforms
-from functx._torch.wrappers import whole_batch
 
 
 def product(x: Tensor, segments: Segments) -> Tensor:
@@ -22,7 +19,7 @@ def product(x: Tensor, segments: Segments) -> Tensor:
 
 
 def _values(x: Tensor, segments: Segments) -> Tensor:
-    return segments.scatter(x, "prod", 1)
+    return kernels.scatter(x, segments, "prod", 1)
 
 
 def _keep_if_divisible(segments: Segments, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -40,28 +37,19 @@ def _vjp(cotangent: Tensor, segments: Segments, x: Tensor, y: Tensor | None) -> 
 _PRODUCT = Rule("prod", _values, _vjp, reads="xy", keep=_keep_if_divisible)
 
 
-class _Sorted(NamedTuple):
-    """The entries in order of their ids, for formulas that multiply neighbours and never divide."""
+def _sorted(segments: Segments, counts: Tensor) -> tuple[Tensor, Tensor, Tensor, list[int]]:
+    """For formulas that multiply neighbours and never divide: the order that sorts the ids.
 
-    x: Tensor
-    order: Tensor
-    before: Tensor  # how many entries of its segment precede each
-    after: Tensor
-    gaps: list[int]  # the powers of two below the length of the longest segment
-
-
-def _sorted(x: Tensor, segments: Segments, counts: Tensor) -> _Sorted:
-    dim, longest = segments.dim, segments.length()
-    ids, order = segments.aligned(segments.ids, x.ndim).sort(dim=dim, stable=True)
-    along = torch.arange(longest, device=x.device).view(longest, *[1] * (x.ndim - 1 - dim))
+    With it come how many entries of its segment lie before and after each in that order, and the
+    powers of two below the length of the longest segment.
+    """
+    dim, length = segments.dim, segments.length()
+    ids, order = segments.aligned(segments.ids, counts.ndim).sort(dim=dim, stable=True)
+    along = segments.aligned(torch.arange(length, device=ids.device), ids.ndim)
     before = along - (counts.cumsum(dim) - counts).gather(dim, ids)
-    after, order = counts.gather(dim, ids) - 1 - before, order.expand(x.shape)
-    if can_read_values(counts):
-        counts = whole_batch(counts)
-        with outside_transforms():
-            longest = int(counts.max()) if counts.numel() else 0
+    longest = largest(counts) if can_read_values(counts) else length
     gaps = [2**power for power in range(63) if 2**power < longest]
-    return _Sorted(x.gather(dim, order), order, before, after, gaps)
+    return order, before, counts.gather(dim, ids) - 1 - before, gaps
 
 
 def _by_pairs(x: Tensor, segments: Segments) -> Tensor:
@@ -69,7 +57,8 @@ def _by_pairs(x: Tensor, segments: Segments) -> Tensor:
     dim, counts = segments.dim, lengths(segments, x.ndim)
     if segments.length() == 0:
         return summed(x, segments) + 1
-    x, _, before, after, gaps = _sorted(x, segments, counts)
+    order, before, after, gaps = _sorted(segments, counts)
+    x = x.gather(dim, order.expand(x.shape))
     # After each round, an entry at a multiple of `2 * gap` in its segment holds the product of that
     # many entries from itself on. Masking both sides keeps an `inf` out of other derivatives.
     for gap in gaps:
@@ -82,8 +71,9 @@ def _by_pairs(x: Tensor, segments: Segments) -> Tensor:
 
 def _of_the_others(x: Tensor, segments: Segments) -> Tensor:
     """For each entry, the product of those before it in its segment and of those after it."""
-    x, order, before, after, gaps = _sorted(x, segments, lengths(segments, x.ndim))
-    dim, sides = segments.dim, []
+    order, before, after, gaps = _sorted(segments, lengths(segments, x.ndim))
+    dim, order, sides = segments.dim, order.expand(x.shape), []
+    x = x.gather(dim, order)
     for room, sign in ((before, 1), (after, -1)):
         side = torch.where(room > 0, x.roll(sign, dim), 1)
         for gap in gaps:

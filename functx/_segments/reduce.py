@@ -10,12 +10,12 @@ from functx._core.checks import TensorLike, as_indices, as_tensor, describe, res
 from functx._core.dtypes import cast, is_inexact
 from functx._core.filling import as_fill_value
 from functx._segments import exponentials, extrema, moments
-from functx._segments.arguments import UNSIGNED, names_for, partition, sum_dtype, widened
+from functx._segments.arguments import UNSIGNED, partition, sum_dtype, widened
 from functx._segments.product import product
 from functx._segments.segments import Segments
 from functx._segments.sums import lengths, summed
 
-_NAMES = names_for(ids="ids", size="num_segments")
+_NAMES = ("ids", "num_segments")
 _REDUCTIONS = ("sum", "mean", "prod", "max", "min", "logsumexp", "var", "std", "argmax", "argmin")
 _ORDERINGS = ("max", "min", "argmax", "argmin")
 _TOP_BIT = -(2**63)  # With it flipped, the bits of unsigned numbers have their order as int64.
@@ -77,7 +77,7 @@ def segment_reduce(
     data, ids, dim = _aligned_arguments(data, ids, dim, dtype)
     dtype = _working_dtype(data.dtype, reduce, dtype)
     x = widened(data, dtype)
-    segments, ignored = partition(x, ids, dim, num_segments, ignore_index, _NAMES)
+    segments, ignored = partition(x, ids, dim, num_segments, ignore_index, _NAMES, 0)
     if ignored is not None and reduce not in ("sum", "mean"):  # An ignored NaN must get gradient 0.
         x = x.masked_fill(segments.aligned(ignored, x.ndim), 0)
 
@@ -116,7 +116,7 @@ def segment_softmax(
             f"data must be floating point, got {describe(data)}; convert it with .float()"
         )
     x, ids, dim = _aligned_arguments(widened(data, data.dtype), ids, dim)
-    segments, ignored = partition(x, ids, dim, num_segments, ignore_index, _NAMES)
+    segments, ignored = partition(x, ids, dim, num_segments, ignore_index, _NAMES, 0)
     if ignored is not None:
         x = x.masked_fill(segments.aligned(ignored, x.ndim), -math.inf)
     y = exponentials.softmax(x, segments)

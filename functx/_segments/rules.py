@@ -4,6 +4,7 @@ An eager call runs a rule as an autograd Function, and a compiled one as an opaq
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,46 +12,31 @@ from torch import Tensor
 
 from functx._core.opaque import define_opaque
 from functx._segments.segments import Segments
-from functx._torch.questions import only_autograd
-from functx._torch.running import is_traced
+from functx._torch.questions import can_read_values, only_autograd
 
 _RULES: dict[str, "Rule"] = {}
 
 
+@dataclass
 class Rule:
-    """A function `y = value(x, segments)`, which may write in place, with its derivative.
+    """A function `y = value(x, segments)` with its derivative `vjp(cotangent, segments, *kept)`."""
 
-    Args:
-        name: How a compiled graph refers to it.
-        value: It gets `x` detached.
-        vjp: `vjp(cotangent, segments, *kept)`, in differentiable operations.
-        reads: Which of "x" and "y" the derivative depends on. By default, those are what is kept.
-        keep: Turns `segments` and those tensors into what is kept. It may look at their values.
-        per_entry: Whether `y` has a value for each entry, and not for each segment.
-    """
+    name: str  # how a compiled graph refers to it
+    value: Callable[[Tensor, Segments], Tensor]
+    vjp: Callable[..., Tensor]  # in differentiable operations
+    reads: str = ""  # which of "x" and "y" the derivative depends on
+    keep: Callable[..., tuple[Tensor | None, ...]] = lambda segments, *read: read
+    per_entry: bool = False  # whether `y` has a value for each entry, and not for each segment
 
-    def __init__(
-        self,
-        name: str,
-        value: Callable[[Tensor, Segments], Tensor],
-        vjp: Callable[..., Tensor],
-        reads: str = "",
-        keep: Callable[..., tuple[Tensor | None, ...]] = lambda _, *read: read,
-        per_entry: bool = False,
-    ) -> None:
-        self.name, self.value, self.vjp, self.keep = name, value, vjp, keep
-        self.reads, self.per_entry = reads, per_entry
-        _RULES[name] = self
+    def __post_init__(self) -> None:
+        _RULES[self.name] = self
 
     def apply(self, x: Tensor, segments: Segments) -> Tensor:
         if torch.compiler.is_compiling():
-            extent = segments.length() if self.per_entry else segments.size
-            return torch.ops.functx.segment_rule(x, self.name, extent, *segments[:4])
-        if not x.requires_grad:
-            return self.value(x, segments)
-        if not torch.is_grad_enabled():
-            return self.value(x.detach(), segments)
-        return _Eager.apply(x, self, segments)
+            return torch.ops.functx.segments(x, self.name, *segments[:3], *segments.names)
+        if x.requires_grad and torch.is_grad_enabled():
+            return _Eager.apply(x, self, segments)
+        return self.value(x, segments)
 
     def read(self, x: Tensor, y: Tensor) -> list[Tensor]:
         return [x if name == "x" else y for name in self.reads]
@@ -59,56 +45,45 @@ class Rule:
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rule: Rule, segments: Segments) -> Tensor:
-        y = rule.value(x.detach(), segments)
+        y = rule.value(x, segments)
         ctx.save_for_backward(segments.ids, *rule.keep(segments, *rule.read(x, y)))
-        ctx.rule, ctx.size, ctx.dim = rule, segments.size, segments.dim
+        ctx.rule, ctx.size_and_dim = rule, segments[1:3]
         return y
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
-        ids, *kept = ctx.saved_tensors
-        segments = Segments(ids, ctx.size, ctx.dim, by_rules=only_autograd(cotangent))
+        (ids, *kept), (size, dim) = ctx.saved_tensors, ctx.size_and_dim
+        segments = Segments(ids, size, dim, only_autograd(cotangent))
         return ctx.rule.vjp(cotangent, segments, *kept), None, None
 
 
-# The operators' arguments: a tensor, the rule's name, the result's extent along `dim`, `Segments`.
+def _value(x: Tensor, rule: str, ids: Tensor, size: int, dim: int, *names: Any) -> Tensor:
+    return _RULES[rule].value(x.detach(), Segments(ids, size, dim, True, names))
 
 
-def _value(
-    x: Tensor, name: str, _: int, ids: Tensor, size: int, dim: int, complaint: str
-) -> Tensor:
-    return _RULES[name].value(x.detach(), Segments(ids, size, dim, complaint, by_rules=True))
-
-
-def _vjp(
-    cotangent: Tensor, name: str, _: int, ids: Tensor, size: int, dim: int, read: list[Tensor]
-) -> Tensor:
+def _vjp(x: Tensor, rule: str, ids: Tensor, size: int, dim: int, read: list[Tensor]) -> Tensor:
     with torch.no_grad():
-        kept = _RULES[name].keep(Segments(ids, size, dim, by_rules=True), *read)
-    segments = Segments(ids, size, dim, by_rules=only_autograd(cotangent))
-    return _RULES[name].vjp(cotangent, segments, *kept)
+        kept = _RULES[rule].keep(Segments(ids, size, dim, True), *read)
+    return _RULES[rule].vjp(x, Segments(ids, size, dim, only_autograd(x)), *kept)
 
 
-def _shape(x: Tensor, _: str, extent: int, ids: Tensor, size: int, dim: int, __: Any) -> list[int]:
-    return Segments(ids, size, dim).shape(x, extent)
+def _shape(x: Tensor, rule: str, ids: Tensor, size: int, dim: int, *rest: Any) -> list[int]:
+    segments, is_vjp = Segments(ids, size, dim), len(rest) == 1
+    return segments.shape(x, segments.length() if is_vjp or _RULES[rule].per_entry else size)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.name, _, ids, ctx.size, ctx.dim, _ = inputs
-    ctx.extent = x.shape[ctx.dim]
-    ctx.save_for_backward(ids, *_RULES[ctx.name].read(x, output))
+    x, ctx.rule, ids, ctx.size, ctx.dim = inputs[:5]
+    ctx.save_for_backward(ids, *_RULES[ctx.rule].read(x, output))
 
 
 def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
     ids, *read = ctx.saved_tensors
-    vjp = (
-        torch.ops.functx.segment_rule_vjp if is_traced() else _vjp
-    )  # The second is differentiable.
-    return vjp(cotangent, ctx.name, ctx.extent, ids, ctx.size, ctx.dim, read), *[None] * 6
+    vjp = _vjp if can_read_values() else torch.ops.functx.segments_vjp  # which has no derivative
+    return vjp(cotangent, ctx.rule, ids, ctx.size, ctx.dim, read), *[None] * 6
 
 
-_SHARED = "Tensor x, str rule, SymInt extent, Tensor ids, SymInt size, int dim"
-define_opaque(
-    f"segment_rule({_SHARED}, str complaint) -> Tensor", _value, _shape, _backward, _setup_context
-)
-define_opaque(f"segment_rule_vjp({_SHARED}, Tensor[] read) -> Tensor", _vjp, _shape)
+_SCHEMA = "(Tensor x, str rule, Tensor ids, SymInt size, int dim, {}) -> Tensor"
+_NAMES = "str ids_name, str size_name"
+define_opaque("segments" + _SCHEMA.format(_NAMES), _value, _shape, _backward, _setup_context)
+define_opaque("segments_vjp" + _SCHEMA.format("Tensor[] read"), _vjp, _shape)

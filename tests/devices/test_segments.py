@@ -29,5 +29,5 @@ def test_a_deterministic_or_complex_product(device, dtype):
 
 
 def test_operators_that_read_values_stay_out_of_cuda_graphs():
-    for name in ("segment_rule", "segment_rule_vjp", "extract", "overlap_add"):
+    for name in ("segments", "segments_vjp", "extract", "overlap_add"):
         assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.functx, name).default.tags

@@ -167,6 +167,24 @@ def test_the_backward_pass_is_shared_among_threads():
     assert torch.equal(got, cotangent[ids]) and "gather" in ran
 
 
+@pytest.mark.parametrize("extra", [0, 5])
+def test_a_long_vector_is_summed_in_parts_that_threads_do_not_change(extra):
+    ids, weights = torch.randint(7, (2**17 + extra,)), randn(2**17 + extra)
+    with operators_run() as ran:
+        got = bincount(ids, weights, length=8)
+    assert ran["scatter_add_"] + ran["index_add_"] > 1 and "sum" in ran
+    assert_close(got, torch.bincount(ids, weights, 8))
+    assert_close(bincount(ids), torch.bincount(ids))
+    torch.set_num_threads(3)
+    try:
+        assert torch.equal(bincount(ids, weights, length=8), got)
+    finally:
+        torch.set_num_threads(1)
+    for at in (0, -1):
+        with pytest.raises(IndexError, match="input holds the id 8,"):
+            bincount(ids.index_fill(0, torch.tensor(at), 8), weights, length=8)
+
+
 def test_a_bad_id_is_refused_when_compiled():
     torch.compiler.reset()
     f = torch.compile(vmap(lambda i: bincount(i, length=3)), fullgraph=True, backend="aot_eager")

@@ -377,6 +377,22 @@ def test_max_keeps_signed_zeros_and_nans(copies):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0].isnan(), ids == 1)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.bool], ids=str)
+@pytest.mark.parametrize("reduce", ["sum", "max", "min", "argmax"])
+def test_a_long_vector_is_reduced_in_parts(reduce, dtype):
+    x, ids = torch.randint(100, (2**17 + 6,)).to(dtype)[::2], torch.randint(5, (2**16 + 3,)) * 2
+    if dtype.is_floating_point:
+        x[[0, 1, -1]], ids[[0, 1, -1]] = torch.tensor([INF, -INF, NAN]), torch.tensor([0, 2, 4])
+    wanted = segment_reduce(x[None], ids, reduce, dim=1)[0]  # which takes the general road
+    assert_close(segment_reduce(x, ids, reduce), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("size", [2**15, 2**15 + 1])
+def test_ids_are_sorted_in_a_type_that_holds_them(size):
+    x, ids = torch.randn(size, 16), torch.randperm(size)
+    assert torch.equal(segment_reduce(x, ids)[ids], x)
+
+
 def test_many_long_rows_are_summed_in_sorted_order():
     x, ids = torch.randn(2**15, 4, 4, requires_grad=True), torch.randint(1, 10**4, (2**15,))
     with operators_run() as ran:

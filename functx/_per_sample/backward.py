@@ -5,7 +5,7 @@ other parameters.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from functx._core.modes import full_precision
 from functx._per_sample.layers import Consumers, Use, consumers_in, join, joined_size, uses_of
 from functx._torch.graph import leaf_of
 from functx._torch.products import over_first_dim
+
+NEVER = 2**62  # as the size from which to factor
 
 # From a cotangent of the outputs and whether it is the last, to the gradient at each target.
 Pull = Callable[[Tensor, bool], Sequence[Tensor | None]]
@@ -37,7 +39,7 @@ def make_plan(
     sizes = [rows * x.numel() for x in params]
     matrices = [at for at, x in enumerate(params) if x.ndim > 1 and sizes[at] > smallest]
     if matrices and y.grad_fn is not None:
-        consumers = consumers or consumers_in(y.grad_fn)
+        consumers = consumers or consumers_in(y)
         nodes: dict[int, Node] = {id(leaf_of(node)): node for node in consumers}
         for at in matrices:
             source = params[at].grad_fn or nodes.get(id(params[at]))
@@ -74,15 +76,35 @@ def backward(
             allow_unused=True,
         )
 
-    gradients = iter(rows_of(y, real, pull, len(targets), vectorize))
+    gradients = iter(_rows_of(y, real, pull, len(targets), vectorize))
     blocks = []
     for at in range(len(params)):
         if at in factored:  # A custom backward pass may send a layer None.
             found = [(use, g) for use in factored[at] if (g := next(gradients)) is not None]
             blocks.append(join([use for use, _ in found], [g for _, g in found], y.numel()))
         else:
-            blocks.append(as_block(next(gradients), y.numel(), params[at].numel()))
+            blocks.append(_as_block(next(gradients), y.numel(), params[at].numel()))
     return blocks
+
+
+def accumulated(
+    y: Tensor, real: Tensor, params: Sequence[Tensor], others: Sequence[Tensor]
+) -> list[list[Tensor]]:
+    """The same without factors, by `.backward()`. The `.grad` of `others` is left as it was."""
+
+    def pull(cotangent: Tensor, is_last: bool) -> list[Tensor | None]:
+        for x in [*params, *others]:
+            x.grad = None
+        real.backward(cotangent, retain_graph=not is_last)
+        return [x.grad for x in params]
+
+    before = [x.grad for x in others]
+    try:
+        rows = _rows_of(y, real, pull, len(params), vectorize=False)
+        return [_as_block(own, y.numel(), x.numel()) for own, x in zip(rows, params, strict=True)]
+    finally:
+        for x, gradient in zip(others, before, strict=True):
+            x.grad = gradient
 
 
 def as_real(y: Tensor) -> Tensor:
@@ -90,7 +112,7 @@ def as_real(y: Tensor) -> Tensor:
     return torch.stack([y.real, y.imag]) if y.is_complex() else y
 
 
-def rows_of(
+def _rows_of(
     y: Tensor, real: Tensor, pull: Pull, count: int, vectorize: bool
 ) -> Sequence[Tensor | None]:
     """The gradients of all entries of `y` at `count` targets, each with the O entries in front.
@@ -108,15 +130,13 @@ def rows_of(
         return [x.to_dense() if x.is_sparse else x for x in gradients if x is not None]
 
     # The cotangents are not batched, so that the samples share what work they can.
-    like: dict[str, Any] = {"dtype": real.dtype, "device": real.device}
+    basis = torch.eye(size, dtype=real.dtype, device=real.device).view(size, *real.shape)
     with full_precision(real.device):
         if size == 1:
-            rows = tensors(torch.ones(real.shape, **like))
+            rows = tensors(basis[0])
         elif vectorize:
-            basis = torch.eye(size, **like).view(size, *real.shape)
             rows = list(over_first_dim(lambda seeds: tensors(seeds[0]), [basis]))
         else:
-            basis = torch.eye(size, **like).view(size, *real.shape)
             each = [tensors(basis[at], at == size - 1) for at in range(size)]
             rows = [torch.stack(own) for own in zip(*each, strict=True)]
     if y.is_complex():
@@ -125,7 +145,7 @@ def rows_of(
     return [next(found) if is_reached else None for is_reached in reached]
 
 
-def as_block(rows: Tensor | None, outputs: int, size: int) -> list[Tensor]:
+def _as_block(rows: Tensor | None, outputs: int, size: int) -> list[Tensor]:
     """The tensors of the block whose entries are `rows`."""
     if rows is None:
         return []

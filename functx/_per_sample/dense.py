@@ -9,9 +9,8 @@ from functx._core import pytree
 from functx._core.dtypes import cast
 from functx._core.memory import on_huge_pages
 from functx._core.pytree import Flat, Tree
-from functx._per_sample.blocks import cat
-from functx._per_sample.jacobian import columns_of, is_constant, write_columns
-from functx._per_sample.routes import Mapped, Piece
+from functx._per_sample.blocks import cat, may_work_in_place
+from functx._per_sample.call import Mapped, Piece, Rows
 
 
 class Matrices:
@@ -22,11 +21,11 @@ class Matrices:
         self.groups = [params.leaves] if flat else [[leaf] for leaf in params.leaves]
         self.whole: list[Tensor] = []
 
-    def add(self, piece: Piece) -> list[Tensor] | slice | list[int]:
+    def add(self, piece: Piece) -> list[Tensor] | Rows:
         """The piece's matrices, or else its rows if it has been written straight to the result."""
         J, rows = piece.jacobian, piece.rows
-        if not (self.flat or J.shape[0] < self.samples) or not is_constant(J):
-            columns = columns_of(J)
+        if not (self.flat or J.shape[0] < self.samples) or not may_work_in_place(J._blocks):
+            columns = J._columns()
             if self.flat:
                 return [cat([x.to(piece.outputs.dtype(self.groups[0])) for x in columns], 2)]
             return columns
@@ -35,12 +34,12 @@ class Matrices:
                 shape = self.samples, piece.outputs.rows, sum([x.numel() for x in group])
                 matrix = group[0].new_empty(shape, dtype=piece.outputs.dtype(group))
                 self.whole.append(on_huge_pages(matrix))
-        places = [x[rows] for x in self.whole]  # copies, unless `rows` is a slice
+        targets = [x[rows] for x in self.whole]  # copies, unless `rows` is a slice
         sizes = [x.numel() for x in self.params.leaves]
-        write_columns(J, places[0].split(sizes, 2) if self.flat else places)
+        J._write_columns(targets[0].split(sizes, 2) if self.flat else targets)
         if isinstance(rows, list):
-            for matrix, place in zip(self.whole, places, strict=True):
-                matrix[rows] = place
+            for matrix, target in zip(self.whole, targets, strict=True):
+                matrix[rows] = target
         return rows
 
     def result(self, mapped: Mapped) -> Tree:
@@ -63,7 +62,7 @@ class Matrices:
         return pytree.unflatten(outputs.skeleton, trees)
 
     def _joined(self, mapped: Mapped) -> list[Tensor]:
-        def is_written(result: list[Tensor] | slice | list[int]) -> bool:
+        def is_written(result: list[Tensor] | Rows) -> bool:
             return isinstance(result, slice) or isinstance(result[0], int)
 
         if all(is_written(result) for result in mapped.results):

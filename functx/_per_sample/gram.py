@@ -42,7 +42,9 @@ def inner_products(
 
 def mirrored(strips: Sequence[Tensor], columns: slice) -> list[Tensor]:
     """The conjugate transposes of the tiles of `strips` in `columns`."""
-    return [strip[:, :, columns].permute(2, 3, 0, 1).conj() for strip in strips]
+    half = strips[0].ndim // 2 if strips else 0
+    order = [*range(half, 2 * half), *range(half)]
+    return [strip.permute(order)[columns].conj() for strip in strips]
 
 
 def _parts(a: list[Factors] | Tensor, b: list[Factors] | Tensor, trace: bool) -> Iterator[Tensor]:

@@ -77,15 +77,15 @@ def as_batch(
     return Batch(tensors, constants, skeleton)
 
 
-def as_params(params: Tree) -> Flat:
-    """`params` taken apart."""
+def as_params(params: Tree, f: object) -> Flat:
+    """The `params` of `f` taken apart."""
     leaves, skeleton = pytree.flatten(params)
     if not leaves:
         raise ValueError("params holds no tensor; pass at least one parameter to differentiate")
     for at, leaf in enumerate(leaves):
         if not (isinstance(leaf, Tensor) and leaf.is_floating_point()):
             fix = "let f close over it"
-            if isinstance(leaf, nn.Module):
+            if isinstance(leaf, nn.Module) or isinstance(f, nn.Module):
                 fix = "use params_of(module)"
             elif isinstance(leaf, Tensor) and leaf.is_complex():
                 fix = "pass torch.view_as_real of it, and undo that in f"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from functx._core.checks import TensorLike, as_tensor, describe
 from functx._core.dtypes import accumulation_dtype, cast
 from functx._core.memory import check_fits, on_huge_pages
 from functx._core.modes import full_precision
-from functx._core.pytree import Skeleton, Tree
+from functx._core.pytree import Tree
 from functx._per_sample import products
 from functx._per_sample.blocks import (
     Block,
@@ -28,22 +28,10 @@ from functx._per_sample.blocks import (
     write_entries,
 )
 from functx._per_sample.gram import inner_products
+from functx._per_sample.layout import Layout
 from functx._per_sample.squares import guarded, squared_norms, total
-from functx._torch.questions import anywhere, can_read_values
+from functx._torch.questions import anywhere, can_read_graph, can_read_values
 from functx._torch.trees import torch_pytree
-from functx._trees import Unravel, ravel_pytree
-
-
-class Layout(NamedTuple):
-    """What a Jacobian remembers of the parameters."""
-
-    skeleton: Skeleton
-    shapes: list[tuple[int, ...]]
-    dtypes: list[torch.dtype]
-
-    @property
-    def sizes(self) -> list[int]:
-        return [math.prod(shape) for shape in self.shapes]
 
 
 class SampleJacobian:
@@ -78,14 +66,14 @@ class SampleJacobian:
         """`J` itself, as `per_sample_jacrev` returns it with `flat=True`."""
         self._check_fits(self.shape, "the Jacobian", "use the other methods, which do not build it")
         if not may_work_in_place(self._blocks):
-            return cat([x.to(self._empty.dtype) for x in columns_of(self)], 2).reshape(self.shape)
+            return cat([x.to(self._empty.dtype) for x in self._columns()], 2).reshape(self.shape)
         dense = on_huge_pages(self._empty.new_empty(*self._lead, self.shape[-1]))
-        write_columns(self, dense.split(self._layout.sizes, 2))
+        self._write_columns(dense.split(self._layout.sizes, 2))
         return dense.view(self.shape)
 
     def jvp(self, v: Tree | TensorLike, /) -> Tensor:
         """`J @ v` as `[B, *out]`, for a tree like the parameters or a flat vector."""
-        flat = self._as_direction(v)
+        flat = self._in_precision(self._layout.vector(v, self._empty.dtype, self._empty.device))
         with self._computing():
             pairs = zip(self._blocks, flat.split(self._layout.sizes), strict=True)
             parts = [None if b is None else products.jvp(b, x) for b, x in pairs]
@@ -119,7 +107,14 @@ class SampleJacobian:
             trace: Sum over matching outputs, which gives `[B, B']`.
         """
         other = self if other is None else other
-        theirs = self._matched(other)
+        if not isinstance(other, SampleJacobian):
+            raise TypeError(
+                f"other must be a SampleJacobian, got {describe(other)}; make one with "
+                "per_sample_linearize"
+            )
+        theirs = other._blocks
+        if other._layout is not self._layout:
+            theirs = [theirs[at] for at in self._layout.positions_in(other._layout)]
         left, right = self._empty.shape[:-1], other._empty.shape[:-1]
         if trace and left[1:] != right[1:]:
             raise ValueError(
@@ -130,10 +125,11 @@ class SampleJacobian:
         shape = (left[0], right[0]) if trace else (*left, *right)
         self._check_fits(shape, "the Gram matrix", "pass trace=True, or fewer samples")
         dtype = torch.promote_types(self._empty.dtype, other._empty.dtype)
+        precision = torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
         with self._computing():
             rows = guarded(self._blocks)
             columns = rows if other is self else guarded(theirs)
-            result = inner_products(rows, columns, trace, _real(dtype))
+            result = inner_products(rows, columns, trace, precision)
         if result is None:
             return torch.zeros(shape, dtype=dtype, device=self._empty.device)
         return cast(result.reshape(shape), dtype)
@@ -156,6 +152,28 @@ class SampleJacobian:
     def _lead(self) -> tuple[int, int]:
         """B and O."""
         return self._empty.shape[0], math.prod(self._empty.shape[1:-1])
+
+    @property
+    def _tensors(self) -> list[Tensor]:
+        return [x for block in self._blocks for x in to_tensors(block)]
+
+    @property
+    def _nbytes(self) -> int:
+        return sum([x.numel() * x.itemsize for x in self._tensors])
+
+    def _columns(self) -> list[Tensor]:
+        """Each parameter's part of `J`, as `[B, O, P]`, in whatever type it was computed in."""
+        with self._computing():
+            return [
+                self._empty.new_zeros(*self._lead, size) if block is None else entries(block)
+                for block, size in zip(self._blocks, self._layout.sizes, strict=True)
+            ]
+
+    def _write_columns(self, targets: Sequence[Tensor]) -> None:
+        """Write those parts straight to `targets`, without their derivatives."""
+        with self._computing():
+            for block, target in zip(self._blocks, targets, strict=True):
+                write_entries(block, target)
 
     def _computing(self) -> AbstractContextManager[Any]:
         if self._empty.ndim != self._ndim:
@@ -184,44 +202,6 @@ class SampleJacobian:
             )
         return self._in_precision(w).reshape(self._lead)
 
-    def _as_direction(self, v: Any) -> Tensor:
-        size, (skeleton, shapes, dtypes) = self.shape[-1], self._layout
-        is_list = isinstance(v, list) and len(v) == size and all(type(x) in (int, float) for x in v)
-        is_array = is_list or hasattr(v, "__array__")
-        if is_array:
-            v = as_tensor(v, "v", self._empty.device, meets=self._empty.dtype)
-        if not is_array or (isinstance(skeleton, int) and v.shape == shapes[0]):
-            v = ravel_pytree(v, like=Unravel(skeleton, shapes, dtypes, self._empty.dtype))[0]
-        if v.shape != (size,):
-            raise ValueError(
-                f"v must be a tree like params, or a flat vector of shape ({size},), got "
-                f"{describe(v)}; use vmap for several"
-            )
-        return self._in_precision(v.to(self._empty.device))
-
-    def _matched(self, other: object) -> list[Block]:
-        """The blocks of `other`, in the order of this one's parameters."""
-        if not isinstance(other, SampleJacobian):
-            raise TypeError(
-                f"other must be a SampleJacobian, got {describe(other)}; make one with "
-                "per_sample_linearize"
-            )
-        if other._layout is self._layout:
-            return other._blocks
-        ours, theirs = (
-            dict(zip(pytree.paths(x.skeleton), x.shapes, strict=True))
-            for x in (self._layout, other._layout)
-        )
-        for path in [*ours, *theirs]:
-            if ours.get(path) != theirs.get(path):
-                raise ValueError(
-                    f"the Jacobians are of different parameters: '{pytree.dotted(path)}' has the "
-                    f"shape {ours.get(path)} in one and {theirs.get(path)} in the other; linearize "
-                    "both at parameters of the same structure and shapes"
-                )
-        blocks = dict(zip(theirs, other._blocks, strict=True))
-        return [blocks[path] for path in ours]
-
     def _per_row(self, x: Tensor | None, dtype: torch.dtype) -> Tensor:
         shape = self._empty.shape[:-1]
         if x is None:
@@ -230,24 +210,14 @@ class SampleJacobian:
 
     def _like_params(self, parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tree:
         dtypes = [dtype if dtype.is_complex else own for own in self._layout.dtypes]
-        return like_params(parts, Layout(*self._layout[:2], dtypes), self._empty.device)
+        return self._layout.tree(parts, dtypes, self._empty.device)
 
     def _check_fits(self, shape: Sequence[int], what: str, fix: str) -> None:
-        if not torch.compiler.is_compiling():
+        if can_read_graph():  # The compiler cannot format a symbolic shape.
             needed = math.prod(shape) * self._empty.itemsize
-            tensors = [x for block in self._blocks for x in to_tensors(block)]
-            check_fits(needed, self._empty.device, f"{what} of shape {list(shape)}", fix, tensors)
-
-
-def like_params(parts: Sequence[Tensor | None], layout: Layout, device: torch.device) -> Tree:
-    """The tree of one flat tensor for each parameter, where None stands for zeros."""
-    leaves = [
-        torch.zeros(shape, dtype=dtype, device=device)
-        if x is None
-        else cast(x.reshape(shape), dtype)
-        for x, shape, dtype in zip(parts, layout.shapes, layout.dtypes, strict=True)
-    ]
-    return pytree.unflatten(layout.skeleton, leaves)
+            check_fits(
+                needed, self._empty.device, f"{what} of shape {list(shape)}", fix, self._tensors
+            )
 
 
 def add_clipped(J: SampleJacobian, max_norm: float, sums: list[Tensor | None]) -> Tensor:
@@ -287,32 +257,6 @@ def concatenated(pieces: Sequence[SampleJacobian], order: Tensor | None) -> Samp
     return SampleJacobian(blocks, empty, first._layout, first._ndim)
 
 
-def columns_of(J: SampleJacobian) -> list[Tensor]:
-    """Each parameter's part of `J`, as `[B, O, P]`, in whatever type it was computed in."""
-    with J._computing():
-        return [
-            J._empty.new_zeros(*J._lead, size) if block is None else entries(block)
-            for block, size in zip(J._blocks, J._layout.sizes, strict=True)
-        ]
-
-
-def write_columns(J: SampleJacobian, places: Sequence[Tensor]) -> None:
-    """Write those parts straight to `places`, if `is_constant`."""
-    with J._computing():
-        for block, place in zip(J._blocks, places, strict=True):
-            write_entries(block, place)
-
-
-def is_constant(J: SampleJacobian) -> bool:
-    """Whether nothing batches, differentiates or records what is done with `J`."""
-    return may_work_in_place(J._blocks)
-
-
-def bytes_of(J: SampleJacobian) -> int:
-    """How much memory `J` holds."""
-    return sum([x.numel() * x.itemsize for block in J._blocks for x in to_tensors(block)])
-
-
 def _root(squares: Tensor | None) -> Tensor | None:
     if squares is None:
         return None
@@ -322,13 +266,9 @@ def _root(squares: Tensor | None) -> Tensor | None:
     return torch.where(zero, 0, torch.where(zero, 1, squares).sqrt())
 
 
-def _real(dtype: torch.dtype) -> torch.dtype:
-    return {torch.complex64: torch.float32, torch.complex128: torch.float64}.get(dtype, dtype)
-
-
 def _flatten(J: SampleJacobian) -> tuple[list[Tensor], Any]:
     forms = [[x.height for x in b] if isinstance(b, list) else b is not None for b in J._blocks]
-    return [J._empty, *[x for b in J._blocks for x in to_tensors(b)]], (J._layout, J._ndim, forms)
+    return [J._empty, *J._tensors], (J._layout, J._ndim, forms)
 
 
 def _unflatten(leaves: Any, context: Any) -> SampleJacobian:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from functx._core import pytree
 from functx._core.arguments import split_aux
@@ -16,7 +17,6 @@ from functx._core.pytree import Skeleton, Tree
 from functx._masked import Mask, call_and_choose, check_mask, take
 from functx._per_sample import modules
 from functx._per_sample.inputs import Batch, widest
-from functx._per_sample.watching import Watching, WatchingHooks
 
 _PAIR_COST = 64  # of two tokens, relative to that of one entry of the output
 
@@ -29,7 +29,7 @@ class Job(NamedTuple):
     mask: Mask = None
     has_aux: bool = False
     chunk_size: int | None = None
-    randomness: str | None = None  # None for a transform that has no such option
+    randomness: str = "error"
     progress: bool = False
     one_output: bool = True  # whether `f` and `mask` must give one tensor
     of_loss: bool = False  # whether that must be a scalar, or the entry "loss" of a mapping
@@ -39,20 +39,14 @@ class Job(NamedTuple):
     def checked(self) -> "Job":
         """The job, unless an argument is bad."""
         check_callable(self.f, self.name)
+        if self.randomness not in ("error", "different", "same"):
+            got = describe(self.randomness)
+            raise ValueError(f'randomness must be "error", "different" or "same", got {got}')
         if not callable(self.mask):
             check_mask(self.mask)
         if isinstance(self.f, nn.Module):
             modules.check_batch_first(self.f)
         return self._replace(chunk_size=check_chunk_size(self.chunk_size), reasons_to_loop=[])
-
-
-def check_randomness(randomness: str) -> str:
-    """`randomness`, unless `vmap` would refuse it."""
-    if randomness not in ("error", "different", "same"):
-        raise ValueError(
-            f'randomness must be "error", "different" or "same", got {describe(randomness)}'
-        )
-    return randomness
 
 
 class Outputs(NamedTuple):
@@ -102,22 +96,23 @@ class Outputs(NamedTuple):
 
 
 def evaluate(
-    job: Job,
-    params: Tree,
-    batch: Batch,
-    sample: Sequence[Tensor],
-    mode: Watching | WatchingHooks,
+    job: Job, params: Tree, names: dict[str, str], batch: Batch, sample: Sequence[Tensor], mode: Any
 ) -> tuple[Tensor, list[Tensor], Outputs]:
-    """Run `f` in `mode`. Gives the masked outputs in one tensor, and the tensors of aux."""
+    """Run `f` in `mode`. Gives the masked outputs in one tensor, and the tensors of aux.
+
+    If `f` is a module, `names` say which key of `params` replaces which of its tensors.
+    """
 
     def run() -> Tree:
         batched = modules.adds_batch_dim(job.f)
         own = [(x.unsqueeze(0) if batched else x).clone() for x in sample]  # `f` may write to it.
         args, named = batch.arguments(own)
         with mode.owning(own):
-            if isinstance(job.f, nn.Module):
-                return modules.call_on_sample(job.f, params, args, named, keep)
-            return keep(job.f(params, *args, **named))
+            if not isinstance(job.f, nn.Module):
+                return keep(job.f(params, *args, **named))
+            swapped = {name: params[key] for name, key in names.items()}
+            result = keep(functional_call(job.f, swapped, args, named, tie_weights=False))
+        return pytree.tree_map(modules.without_batch_dim, result) if batched else result
 
     def keep(result: Any) -> Any:
         output, aux = split_aux(result, job.has_aux)

@@ -1,6 +1,8 @@
-"""The neural tangent kernel: inner products between the Jacobians of samples."""
+"""The neural tangent kernel `J Jᴴ`, with the Jacobians of only two runs of samples in memory.
 
-import warnings
+A *panel* is the Jacobian of some consecutive samples, and a tile is `panel.gram(other_panel)`.
+"""
+
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,13 +12,47 @@ from torch import Tensor
 from functx._core.checks import describe, named_after
 from functx._core.devices import device_of
 from functx._core.eager import uncompiled
-from functx._core.pytree import Flat, Tree
+from functx._core.pytree import Tree
 from functx._masked import Mask
 from functx._per_sample import distributed
-from functx._per_sample.inputs import Batch, as_batch, as_params
-from functx._per_sample.job import Job
-from functx._per_sample.panels import kernel_in_panels
-from functx._per_sample.routes import Call, eagerly, per_sample
+from functx._per_sample.blocks import cat
+from functx._per_sample.call import Call, Piece, order_of
+from functx._per_sample.gram import mirrored
+from functx._per_sample.inputs import Batch, as_batch
+from functx._per_sample.jacobian import SampleJacobian, concatenated
+from functx._per_sample.job import Job, Outputs
+from functx._per_sample.routes import eagerly, per_sample, warned
+
+# Each panel of rows differentiates the columns again, so small chunks are gathered up to this.
+_PANEL_BYTES = 2**27
+
+
+def _kernel(call: Call, rows: Batch, columns: list[Batch], trace: bool) -> Tensor:
+    """The kernel of `rows` against the batches in `columns`, of which `rows` may be one."""
+    columns = [part for part in columns if part.size] or columns[:1]
+    _expect_kernel(call, rows, sum([part.size for part in columns]), trace)
+    strips: list[Tensor] = []
+
+    def add_strip(panel: SampleJacobian, start: int) -> None:
+        stop, offset = start + panel.shape[0], 0
+        tiles: list[Tensor] = []
+
+        def add_tile(other: SampleJacobian, _: int) -> None:
+            tiles.append(panel.gram(other, trace=trace))
+
+        for part in columns:
+            if part is not rows:
+                _for_each_panel(call, part, add_tile)
+            else:  # Left of the diagonal, the tiles mirror ones that are done.
+                tiles += mirrored(strips, slice(offset + start, offset + stop))
+                add_tile(panel, start)
+                if stop < rows.size:
+                    _for_each_panel(call, rows.part(slice(stop, None)), add_tile)
+            offset += part.size
+        strips.append(_side_by_side(tiles, 1 if trace else len(panel.shape) - 1))
+
+    _for_each_panel(call, rows, add_strip, progress=True)
+    return cat(strips)
 
 
 def ntk(
@@ -68,40 +104,81 @@ def ntk(
     job = Job("ntk", f, mask, chunk_size=chunk_size, progress=progress)
 
     def kernel(call: Call, batch: Any, named: Any) -> Tensor:
-        rows, columns = _batches(call.params, batch, named)
-        return kernel_in_panels(call, rows, [columns], trace)
+        rows, columns = _batches(call, batch, named)
+        return _kernel(call, rows, [columns], trace)
 
     if group is None:
         return per_sample(job.checked(), kernel)
-    distributed.check_group(
-        group
-    )  # A rank that raised for the rest would leave the others waiting.
+    distributed.check_group(group)  # A rank that raised for the rest would leave others waiting.
 
     def shared(params: Tree, batch: Any, named: Any) -> tuple[Tensor, list[str]]:
         with distributed.on_device(device_of(params)):
             with distributed.failing_together(group):
-                sound, tree = job.checked(), as_params(params)
-                rows, columns = _batches(tree, batch, named)
-                Call(sound, params)
+                call = Call(job.checked(), params)
+                rows, columns = _batches(call, batch, named)
                 options = {"trace": trace, "against": columns is not rows}
-                message = distributed.Message.of(tree, columns, **options)
+                message = distributed.Message.of(call.params, columns, **options)
             parts = distributed.exchange(message, columns, group)
             with distributed.failing_together(group):
-                return eagerly(sound, params, kernel_in_panels, rows, parts, trace)
+                return eagerly(call.job, params, _kernel, rows, parts, trace)
 
     def shared_kernel(params: Tree, /, *batch: Any, **named: Any) -> Tensor:
-        result, notes = uncompiled(shared)(params, batch, named)
-        for note in notes:
-            warnings.warn(note, stacklevel=2)
-        return result
+        return warned(*uncompiled(shared)(params, batch, named))
 
     return named_after(f, shared_kernel)
 
 
-def _batches(params: Flat, batch: tuple[Any, ...], named: dict[str, Any]) -> tuple[Batch, Batch]:
+def _for_each_panel(
+    call: Call, batch: Batch, visit: Callable[[SampleJacobian, int], None], progress: bool = False
+) -> None:
+    """Call `visit` with each panel of `batch`, and the position of its first sample."""
+    waiting: list[Piece] = []
+    start = stop = held = 0
+
+    def gather(piece: Piece) -> None:
+        nonlocal start, stop, held
+        waiting.append(piece)
+        stop, held = stop + piece.jacobian.shape[0], held + piece.jacobian._nbytes
+        ends_a_chunk = call.chunk_size is not None and stop % call.chunk_size == 0
+        if stop == batch.size or (ends_a_chunk and held >= _PANEL_BYTES):
+            order = order_of([x.rows for x in waiting])
+            panel = concatenated([x.jacobian for x in waiting], order)
+            waiting.clear()
+            visit(panel, start)
+            start, held = stop, 0
+
+    call.map(gather, batch, progress)
+
+
+def _side_by_side(tiles: list[Tensor], dim: int) -> Tensor:
+    """`tiles` joined along `dim`, which is that of the columns' samples."""
+    shapes = [tuple(tile.shape[dim + 1 :]) for tile in tiles]
+    for shape in shapes:
+        if shape != shapes[0]:
+            raise ValueError(
+                f"f has outputs of shape {shapes[0]} for some samples and {shape} for others; pad "
+                "the samples, or pass a mask that selects equally many for each"
+            )
+    return cat(tiles, dim)
+
+
+def _expect_kernel(call: Call, rows: Batch, width: int, trace: bool) -> None:
+    """Tell `call` how many Jacobians will be held, and how large the result will be."""
+    counts = []  # of outputs, of which the first is that of the rows
+
+    def check(outputs: Outputs) -> None:
+        counts.append(outputs.rows)
+        shape = [rows.size, width] if trace else [rows.size, counts[0], width, counts[-1]]
+        fix = "pass trace=True, a mask, fewer samples in against, or a group to share the rows"
+        call.check_fits(shape, outputs, rows, "the kernel", fix)
+
+    call.held, call.check = max(rows.size, width, 1), check
+
+
+def _batches(call: Call, batch: tuple[Any, ...], named: dict[str, Any]) -> tuple[Batch, Batch]:
     """The samples of the rows, and those of the columns."""
     against, named = named.get("against"), {k: x for k, x in named.items() if k != "against"}
-    rows = as_batch(batch, named, params)
+    rows = as_batch(batch, named, call.params)
     if against is None:
         return rows, rows
     args: Any = against
@@ -115,7 +192,8 @@ def _batches(params: Flat, batch: tuple[Any, ...], named: dict[str, Any]) -> tup
         wanted = f"a tuple of {len(batch)}, one entry for each argument of the batch"
         raise (ValueError if isinstance(args, tuple) else TypeError)(
             f"against must be {wanted if batch else 'a dict, as the batch is given by name'}, "
-            f"got {got}; for one tensor write against=(x,)"
+            f"got {got}; for one tensor write against=(x,), and for a DataLoader's list "
+            "against=tuple(batch)"
         )
     shared = {k: x for k, x in named.items() if x is None or isinstance(x, bool | str)}
     if {*shared, *others} != set(named):
@@ -123,4 +201,5 @@ def _batches(params: Flat, batch: tuple[Any, ...], named: dict[str, Any]) -> tup
             f"against has the keys {list(others)}, but the batch has {list(named)}; give it the "
             "same ones, in a dict that comes after any positional arguments"
         )
-    return rows, as_batch(args, {k: others.get(k, x) for k, x in named.items()}, params, "against")
+    named = {k: others.get(k, x) for k, x in named.items()}
+    return rows, as_batch(args, named, call.params, "against")

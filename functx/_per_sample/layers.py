@@ -17,12 +17,15 @@ from torch.autograd.graph import Node
 from functx._patches import unfold
 from functx._per_sample.blocks import cat
 from functx._torch.graph import (
+    is_reshape,
     matrix_product,
     nodes_below,
+    operation_of,
     result_shape,
     results_of,
     saved,
 )
+from functx._torch.questions import is_eager
 from functx._torch.wrappers import is_batched
 
 # For each node, the nodes that take its result, and as which argument. None is the caller.
@@ -41,10 +44,10 @@ class Use(NamedTuple):
     is_lookup: bool = False
 
 
-def consumers_in(root: Node) -> Consumers:
-    """The graph below `root`, with its edges reversed."""
-    consumers: Consumers = defaultdict(list, {root: [(None, 0)]})
-    for node in nodes_below([root]):
+def consumers_in(y: Tensor) -> Consumers:
+    """The graph of `y`, with its edges reversed."""
+    consumers: Consumers = defaultdict(list, {} if y.grad_fn is None else {y.grad_fn: [(None, 0)]})
+    for node in nodes_below([y.grad_fn]):
         for position, (source, _) in enumerate(node.next_functions):
             if source is not None:
                 consumers[source].append((node, position))
@@ -65,7 +68,9 @@ def uses_of(
         if node is None:
             return None
         found = None
-        if (use := _LAYERS.get(node.name(), _product)(node, position, shape, flipped)) is not None:
+        if (
+            use := _LAYERS.get(operation_of(node), _product)(node, position, shape, flipped)
+        ) is not None:
             found = [use]
         elif (flips := _flips(node, shape)) is not None:
             found = uses_of(node, result_shape(node), consumers, flipped != flips)
@@ -99,26 +104,24 @@ def joined_size(uses: Sequence[Use], outputs: int) -> int:
 
 
 def _flips(node: Node, shape: tuple[int, ...]) -> bool | None:
-    """Whether `node` transposes a matrix. None unless it does that, or casts or views it."""
+    """Whether `node` transposes a matrix, or a stack of them. None unless it casts or views it."""
+    operation, order = operation_of(node), list(range(len(shape)))
     wide = [dim for dim, size in enumerate(shape) if size != 1]
-    name, order = node.name(), list(range(len(shape)))
-    if name == "ToCopyBackward0":  # a cast, as autocast makes
+    if operation == "ToCopy":  # a cast, as autocast makes
         return False if results_of(node)[0].dtype.is_floating_point else None
-    if len(wide) != 2:
-        return None
-    if name in _RESHAPES:
+    if is_reshape(node):
         kept = [size for size in result_shape(node) if size != 1]
-        return False if kept == [shape[dim] for dim in wide] else None
-    if name == "TBackward0":
-        return True
-    if name == "TransposeBackward0":
-        a, b = (saved(node, dim) % len(shape) for dim in ("dim0", "dim1"))
+        return False if len(wide) == 2 and kept == [shape[dim] for dim in wide] else None
+    if operation in ("T", "Transpose"):
+        a, b = (0, 1) if operation == "T" else (saved(node, dim) for dim in ("dim0", "dim1"))
         order[a], order[b] = order[b], order[a]
-    elif name == "PermuteBackward0":
+    elif operation == "Permute":
         order = [dim % len(shape) for dim in saved(node, "dims")]
     else:
         return None
-    return order.index(wide[0]) > order.index(wide[1])
+    if len(wide) == 2:
+        return order.index(wide[0]) > order.index(wide[1])
+    return True if len(wide) == 3 and order == [0, 2, 1] else None
 
 
 def _product(node: Node, position: int, shape: tuple[int, ...], flipped: bool) -> Use | None:
@@ -178,11 +181,11 @@ def _lookup(node: Node, position: int, shape: tuple[int, ...], flipped: bool) ->
     if position != 0 or len(shape) != 2 or flipped:
         return None
     padding = -1
-    if node.name() == "EmbeddingBackward0":
+    if operation_of(node) == "Embedding":
         if saved(node, "scale_grad_by_freq"):
             return None
         ids, padding = saved(node, "indices"), saved(node, "padding_idx")
-    elif node.name() == "IndexSelectBackward0":
+    elif operation_of(node) == "IndexSelect":
         ids = saved(node, "index") if saved(node, "dim") % 2 == 0 else None
     else:
         ids, *others = saved(node, "indices")
@@ -201,24 +204,36 @@ def _lookup(node: Node, position: int, shape: tuple[int, ...], flipped: bool) ->
     return Use(node, (1, shape[0], shape[1]), tokens, factor, False, is_lookup=True)
 
 
+def _experts(node: Node, position: int, shape: tuple[int, ...], flipped: bool) -> Use | None:
+    """`grouped_mm`: the tokens up to each of `ends` go through the next matrix of a stack."""
+    if position != 1 or len(shape) != 3 or 1 in shape or not is_eager():
+        return None
+    x, ends = saved(node, "self"), saved(node, "offs")
+    if x.ndim != 2 or len(x) == 0:
+        return None
+    starts = torch.cat([ends.new_zeros(1), ends[:-1]])
+    tokens = int((ends - starts).max())  # The shorter runs are padded with zeros.
+    rows = starts[:, None] + torch.arange(tokens, device=x.device)
+    is_own, rows = (rows < ends[:, None])[..., None], rows.clamp(max=len(x) - 1)
+
+    def factor(cotangents: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        sides = x[None], cotangents.reshape(count, len(x), shape[2])
+        forward, backward = (torch.where(is_own, side[:, rows], 0) for side in sides)
+        return (backward, forward) if flipped else (forward, backward)
+
+    height, width = shape[:0:-1] if flipped else shape[1:]
+    return Use(node, (shape[0], height, width), tokens, factor, flipped)
+
+
 def _own(x: Tensor) -> Tensor:
     """A layer's input, copied if it may be a parameter or a constant, which the user may change."""
     return x if is_batched(x) else x.clone()
 
 
-_RESHAPES = {
-    "AliasBackward0",
-    "CloneBackward0",
-    "ExpandBackward0",
-    "ReshapeAliasBackward0",
-    "UnsafeViewBackward0",
-    "UnsqueezeBackward0",
-    "ViewBackward0",
-}
-
 _LAYERS: dict[str, Callable[[Node, int, tuple[int, ...], bool], Use | None]] = {
-    "ConvolutionBackward0": _convolution,
-    "EmbeddingBackward0": _lookup,
-    "IndexSelectBackward0": _lookup,
-    "IndexBackward0": _lookup,
+    "Convolution": _convolution,
+    "Embedding": _lookup,
+    "GroupedMm": _experts,
+    "Index": _lookup,
+    "IndexSelect": _lookup,
 }

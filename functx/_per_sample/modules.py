@@ -1,36 +1,18 @@
-"""A module in place of `f`: checking that it suits, calling it on one sample, and sharing it."""
+"""A module in place of `f`: checking that it suits, and sharing it between threads."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from functx._core import pytree
 from functx._core.checks import describe
 from functx._core.pytree import Tree
-from functx._torch.modules import buffer_table, mixes_the_batch, parameter_table
+from functx._torch.modules import buffer_table, mixes_the_batch, named_layers, parameter_table
 
 _released = threading.Condition()
 _borrowers: dict[nn.Module, int] = {}  # the thread that has swapped each module's parameters
-
-
-def call_on_sample(
-    module: nn.Module,
-    params: Tree,
-    args: tuple[Any, ...],
-    named: dict[str, Any],
-    keep: Callable[[Tree], Tree],
-) -> Tree:
-    """`keep` of what `module` returns for a batch of one, less that dim."""
-    outputs = keep(functional_call(module, params, args, named))
-    if not adds_batch_dim(module):
-        return outputs
-    if isinstance(outputs, Tensor):
-        return _without_batch_dim(outputs)
-    return pytree.tree_map(_without_batch_dim, outputs)
 
 
 def adds_batch_dim(f: object) -> bool:
@@ -39,29 +21,33 @@ def adds_batch_dim(f: object) -> bool:
 
 
 @contextmanager
-def borrowed(module: nn.Module) -> Iterator[None]:
-    """Keep other threads' calls waiting, since `functional_call` changes `module` for all."""
-    thread, layers = threading.get_ident(), list(module.modules())
+def borrowed(f: object) -> Iterator[None]:
+    """Keep other threads' calls waiting, since `functional_call` changes a module for all."""
+    thread = threading.get_ident()
+    layers = [layer for _, layer in named_layers(f)] if isinstance(f, nn.Module) else []
     with _released:
         _released.wait_for(lambda: all(_borrowers.get(m, thread) == thread for m in layers))
-        layers = [layer for layer in layers if layer not in _borrowers]
-        _borrowers.update(dict.fromkeys(layers, thread))
+        own = {layer: thread for layer in layers if layer not in _borrowers}
+        _borrowers.update(own)
     try:
         yield
     finally:
         with _released:
-            for layer in layers:
+            for layer in own:
                 del _borrowers[layer]
             _released.notify_all()
 
 
-def check_module(module: nn.Module, params: Tree) -> None:
-    """Refuse `params` that are not those of `module`, and a module that mixes its samples."""
+def replaced_names(layers: list[tuple[str, nn.Module]], params: Tree) -> dict[str, str]:
+    """For each name in a module, the key of `params` that replaces it, tied weights included.
+
+    Refuses `params` that are not the module's, and a module that mixes its samples.
+    """
     fix = "pass params_of(module), or some of its entries"
     if not isinstance(params, Mapping):
         raise TypeError(f"params must be a dict when f is a module, got {describe(params)}; {fix}")
     own = {}
-    for path, layer in module.named_modules(remove_duplicate=False):
+    for path, layer in layers:
         if mixes_the_batch(layer):
             state = "is in training mode" if layer.training else "has no running statistics"
             raise ValueError(
@@ -70,6 +56,7 @@ def check_module(module: nn.Module, params: Tree) -> None:
             )
         for name, value in [*parameter_table(layer).items(), *buffer_table(layer).items()]:
             own[f"{path}.{name}" if path else name] = value
+    keys: dict[Tensor, str] = {}
     for name, value in params.items():
         if own.get(name) is None:
             raise ValueError(f"params has the key {name!r}, which the module lacks; {fix}")
@@ -78,6 +65,12 @@ def check_module(module: nn.Module, params: Tree) -> None:
                 f"params[{name!r}] is {describe(value)}, but the module's has shape "
                 f"{tuple(own[name].shape)}; {fix}"
             )
+        if own[name] in keys:
+            raise ValueError(
+                f"params has both {keys[own[name]]!r} and {name!r}, which are tied; {fix}"
+            )
+        keys[own[name]] = name
+    return {name: keys[value] for name, value in own.items() if value in keys}
 
 
 def check_batch_first(module: nn.Module) -> None:
@@ -95,7 +88,8 @@ def check_batch_first(module: nn.Module) -> None:
         )
 
 
-def _without_batch_dim(output: Any) -> Any:
+def without_batch_dim(output: Any) -> Any:
+    """A leaf of what a module returned for a batch of one, less that dim."""
     if not isinstance(output, Tensor) or output.ndim == 0:
         return output
     if output.shape[0] != 1:

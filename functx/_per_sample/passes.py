@@ -1,178 +1,148 @@
 """One forward and one backward pass: over several samples under `vmap`, or over one without it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.func import vjp
 
 from functx._core import pytree
-from functx._core.pytree import Flat
-from functx._per_sample.backward import Plan, as_block, as_real, backward, make_plan, rows_of
+from functx._core.log import is_logging, log_slow_path
+from functx._core.pytree import Tree
+from functx._per_sample.backward import NEVER, Plan, accumulated, as_real, backward, make_plan
+from functx._per_sample.call import Call, Pass
 from functx._per_sample.inputs import Batch
 from functx._per_sample.job import Job, Outputs, evaluate
 from functx._per_sample.layers import Consumers, consumers_in
-from functx._per_sample.watching import NeedsPortableKernels, Watching, WatchingHooks, WatchingOne
+from functx._per_sample.watching import Interruption, Watching, WatchingAll, WatchingOne
 from functx._torch.graph import leaf_of
-from functx._torch.products import over_first_dim
+from functx._torch.questions import is_eager
 from functx._torch.recording import record_all
+from functx._torch.running import in_forward_ad
 from functx._torch.wrappers import is_recorded, storage_id
 
-NEVER = 2**62  # as the size from which to factor
+_LARGE = 2**21  # entries of one sample's blocks that leave `vmap` nothing to gain
 
 
-class Pass(NamedTuple):
-    """What a pass gave. Each tensor has the samples along dim 0."""
+class Passes(Call):
+    """The passes of an eager call. Each may end in an `Interruption` of its mode."""
 
-    blocks: list[list[Tensor]]
-    values: Tensor
-    aux: list[Tensor]
-    outputs: Outputs
+    def __init__(self, job: Job, params: Tree) -> None:
+        super().__init__(job, params)
+        self.is_plain = is_eager() and not in_forward_ad()
+        self.logged: set[int] = set()
 
-    def map(self, f: Callable[[Tensor], Tensor]) -> "Pass":
-        blocks = [[f(x) for x in block] for block in self.blocks]
-        return Pass(blocks, f(self.values), [f(x) for x in self.aux], self.outputs)
+    def together(self, batch: Batch, mode: WatchingAll) -> Pass:
+        """All samples under `vmap`."""
+        return self.vmapped(lambda sample: self._under_vjp(batch, sample, mode), batch)
 
+    def alone(self, batch: Batch, mode: Watching) -> Pass:
+        """A batch of one sample, without `vmap`."""
+        sample = [x[0] for x in batch.tensors]
+        if isinstance(mode, WatchingOne):
+            return self._under_autograd(batch, sample, mode).map(lambda x: x[None])
+        return self._under_vjp(batch, sample, mode).map(lambda x: x[None])
 
-class Task(NamedTuple):
-    """What a pass is to differentiate."""
+    def _under_vjp(self, batch: Batch, sample: Sequence[Tensor], mode: Watching) -> Pass:
+        seen = []
 
-    job: Job
-    params: Flat
-    batch: Batch
-    smallest: int  # the most entries of one sample's block that are not worth factoring
-    # Runs between the two passes, and may refuse what is about to be computed. It gets the outputs,
-    # and a way to plan the backward pass from another `smallest`.
-    approve: Callable[[Outputs, Plan, Callable[[], Plan]], None]
+        def forward(tracked: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            params = pytree.unflatten(self.params.skeleton, tracked)
+            y, aux, outputs = evaluate(self.job, params, self.names, batch, sample, mode)
+            real = as_real(y)
+            if mode.wrote_to_a_view:  # Its backward pass writes into a cotangent: batch that.
+                real = real * sample[0].new_ones((), dtype=real.dtype, device=real.device)
+            seen.append((real, outputs))  # As it is here, `real` holds the graph.
+            return [y], aux
 
-    def evaluate(
-        self, tracked: Sequence[Tensor], sample: Sequence[Tensor], mode: Watching | WatchingHooks
-    ) -> tuple[Tensor, list[Tensor], Outputs]:
-        params = pytree.unflatten(self.params.skeleton, tracked)
-        return evaluate(self.job, params, self.batch, sample, mode)
+        (values,), aux, tracked, (y,) = record_all(forward, self.params.leaves)
+        real, outputs = seen.pop()
+        if is_recorded(values):
+            mode.needs_higher_orders()
+        plan = self._plan(batch, y, tracked, outputs, mode, may_factor=not mode.saw_hook)
+        recording = torch.is_grad_enabled()  # for outer transforms only
+        vectorize = isinstance(mode, WatchingAll)
+        blocks = backward(y, real, tracked, plan.factored, recording, False, vectorize)
+        return Pass(blocks, values, aux, outputs)
 
+    def _under_autograd(self, batch: Batch, sample: Sequence[Tensor], mode: WatchingOne) -> Pass:
+        """As a user's loop would, so that checkpointing and every custom Function work."""
+        recording = torch.is_grad_enabled()
+        with torch.enable_grad():
+            tracked = [_tracked(x, recording) for x in self.params.leaves]
+            params = pytree.unflatten(self.params.skeleton, tracked)
+            sample = [x if recording else x.detach() for x in sample]
+            y, aux, outputs = evaluate(self.job, params, self.names, batch, sample, mode)
+            real = as_real(y)
 
-def together(task: Task, mode: Watching | None) -> Pass:
-    """All samples under `vmap`. There is no `mode` for the compiler."""
-    passes = []  # Only tensors can leave `vmap`. The rest is the same for all samples.
+        consumers, own = consumers_in(y), {id(x) for x in tracked}
+        leaves = [x for node in consumers if (x := leaf_of(node)) is not None]
+        reentrant = _is_reentrant(consumers, own & set(mode.unrecorded) - {id(x) for x in leaves})
+        leaves += [x for x in mode.unrecorded.values() if x.is_leaf] if reentrant else []
+        others = [x for x in leaves if id(x) not in own and mode.state.is_outside(x)]
+        recording = recording and bool(others or not all(x.is_leaf for x in tracked))
+        if recording:
+            mode.needs_higher_orders()
 
-    def of_sample(sample: list[Tensor]) -> list[Tensor]:
-        own = _compiled(task, sample) if mode is None else _under_vjp(task, sample, mode, True)
-        passes.append(([len(block) for block in own.blocks], own.outputs))
-        return [own.values, *[x for block in own.blocks for x in block], *own.aux]
+        reruns = reentrant or mode.checkpoints
+        plan = self._plan(
+            batch, y, tracked, outputs, mode, not (mode.saw_hook or reruns), consumers
+        )
+        swapped: Any = mode.state.as_in_the_forward_pass() if reruns else nullcontext([])
+        with swapped as swaps, torch.set_grad_enabled(recording):
+            if recording and (reentrant or not all(_is_alias(*pair) for pair in swaps)):
+                raise ValueError(
+                    "the results would require grad, but they cannot be differentiated through "
+                    "torch.utils.checkpoint, which would run the model again without params; call "
+                    "this under torch.no_grad(), or use functx.checkpoint"
+                )
+            if reentrant:
+                blocks = accumulated(y, real, tracked, others)
+            else:
+                blocks = backward(y, real, tracked, plan.factored, recording, recording, False)
+            values, *aux = [x.clone() for x in (y, *aux)]  # A copy holds no graph and no state.
+        return Pass(blocks, values, aux, outputs)
 
-    values, *rest = over_first_dim(of_sample, task.batch.tensors, task.job.randomness or "error")
-    blocks = []
-    for count in passes[0][0]:
-        blocks.append(rest[:count])
-        rest = rest[count:]
-    return Pass(blocks, values, rest, passes[0][1])
+    def _plan(
+        self,
+        batch: Batch,
+        y: Tensor,
+        tracked: Sequence[Tensor],
+        outputs: Outputs,
+        mode: Watching,
+        may_factor: bool,
+        consumers: Consumers | None = None,
+    ) -> Plan:
+        """The plan of the backward pass, unless that is too large or the loop is cheaper."""
+        plan = make_plan(y, tracked, self.smallest(batch) if may_factor else NEVER, consumers)
+        if is_logging():
+            matrices = [at for at, x in enumerate(tracked) if x.ndim > 1]
+            self._log(make_plan(y, tracked, 0, consumers).opaque if may_factor else matrices)
+        opaque = outputs.rows * sum([tracked[at].numel() for at in plan.opaque])
+        may_loop = self.job.reduces and self.is_plain and batch.size > 1
+        try:
+            if self.check is not None:
+                self.check(outputs)
+            if may_loop and opaque > max(_LARGE, plan.size // 2):
+                raise Interruption(mode, loop_because="most of their Jacobians have no factors")
+            what = f"with {outputs.rows} outputs for each sample, the table of gradients"
+            fix = "pass a smaller chunk_size, or a mask that keeps fewer outputs"
+            self.check_fits([batch.size, plan.size], outputs, batch, what, fix)
+        except ValueError as error:
+            raise Interruption(mode, error=error.with_traceback(None)) from None
+        return plan
 
-
-def alone(task: Task, mode: Watching) -> Pass:
-    """A batch of one sample, without `vmap`."""
-    sample = [x[0] for x in task.batch.tensors]
-    if isinstance(mode, WatchingOne):
-        return _under_autograd(task, sample, mode).map(lambda x: x[None])
-    return _under_vjp(task, sample, mode, vectorize=False).map(lambda x: x[None])
-
-
-def _under_vjp(task: Task, sample: Sequence[Tensor], mode: Watching, vectorize: bool) -> Pass:
-    seen = []
-
-    def forward(tracked: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        y, aux, outputs = task.evaluate(tracked, sample, mode)
-        real = as_real(y)
-        if mode.wrote_to_a_view:  # Its backward pass writes into a cotangent: batch that.
-            real = real * sample[0].new_ones((), dtype=real.dtype, device=real.device)
-        seen.append((real, outputs))  # As it is here, `real` holds the graph.
-        return [y], aux
-
-    (values,), aux, tracked, (y,) = record_all(forward, task.params.leaves)
-    real, outputs = seen.pop()
-    if mode.presumed and (mode.differentiates or is_recorded(values)):
-        raise NeedsPortableKernels(mode)
-    plan = _approved_plan(task, y, tracked, outputs, may_factor=not mode.saw_hook)
-    # Only outer transforms still record.
-    blocks = backward(y, real, tracked, plan.factored, torch.is_grad_enabled(), False, vectorize)
-    return Pass(blocks, values, aux, outputs)
-
-
-def _compiled(task: Task, sample: Sequence[Tensor]) -> Pass:
-    from functx._per_sample.compiled import factors_or_entries
-
-    seen, mode = [], WatchingHooks()
-
-    def forward(*tracked: Tensor) -> tuple[Tensor, Any]:
-        y, aux, outputs = task.evaluate(tracked, sample, mode)
-        seen.append(outputs)
-        blocks = factors_or_entries(y, list(tracked), NEVER if mode.saw_hook else task.smallest)
-        return y, (blocks, aux)
-
-    values, _, (blocks, aux) = vjp(forward, *task.params.leaves, has_aux=True)  # type: ignore[misc]
-    return Pass(blocks, values, aux, seen[0])
-
-
-def _under_autograd(task: Task, sample: Sequence[Tensor], mode: WatchingOne) -> Pass:
-    """As a user's loop would, so that checkpointing and every custom Function work."""
-    recording = torch.is_grad_enabled()
-    with torch.enable_grad():
-        tracked = [_tracked(x, recording) for x in task.params.leaves]
-        sample = [x if recording else x.detach() for x in sample]
-        y, aux, outputs = task.evaluate(tracked, sample, mode)
-        real = as_real(y)
-    consumers = {} if y.grad_fn is None else consumers_in(y.grad_fn)
-    own = {id(x) for x in tracked}
-    leaves = [x for node in consumers if (x := leaf_of(node)) is not None]
-    reentrant = _is_reentrant(consumers, own & set(mode.unrecorded) - {id(x) for x in leaves})
-    leaves += [x for x in mode.unrecorded.values() if x.is_leaf] if reentrant else []
-    others = [x for x in leaves if id(x) not in own and mode.state.is_outside(x)]
-    differentiable = recording and bool(others or not all(x.is_leaf for x in tracked))
-    if mode.presumed and (differentiable or mode.differentiates):
-        raise NeedsPortableKernels(mode)
-
-    may_factor = not (mode.saw_hook or mode.checkpoints or reentrant)
-    plan = _approved_plan(task, y, tracked, outputs, may_factor, consumers)
-    restored: Any = mode.state.as_in_the_forward_pass() if reentrant or mode.checkpoints else None
-    with (
-        restored or nullcontext([]) as swaps,
-        torch.set_grad_enabled(differentiable),
-    ):
-        if differentiable and (reentrant or not all(_is_alias(*pair) for pair in swaps)):
-            raise ValueError(
-                "the results would require grad, but they cannot be differentiated through "
-                "torch.utils.checkpoint, which would run the model again without params; call "
-                "this under torch.no_grad(), or use functx.checkpoint"
+    def _log(self, unfactored: list[int]) -> None:
+        for at in sorted(set(unfactored) - self.logged):
+            log_slow_path(
+                "%s does not factor %s: f hooks a gradient, checkpoints, or uses it otherwise than "
+                "as the weight of a product, a convolution or an embedding",
+                self.job.name,
+                pytree.leaf_name("params", self.params.skeleton, at),
             )
-        if reentrant:
-            blocks = _accumulated(y, real, tracked, others)
-        else:
-            blocks = backward(
-                y, real, tracked, plan.factored, differentiable, differentiable, False
-            )
-        values, *aux = [x.clone() for x in (y, *aux)]  # A copy holds on to no graph and no state.
-    return Pass(blocks, values, aux, outputs)
-
-
-def _approved_plan(
-    task: Task,
-    y: Tensor,
-    tracked: Sequence[Tensor],
-    outputs: Outputs,
-    may_factor: bool,
-    consumers: Consumers | None = None,
-) -> Plan:
-    def of_every_size() -> Plan:
-        if may_factor:
-            return make_plan(y, tracked, 0, consumers)
-        return Plan({}, [at for at, x in enumerate(tracked) if x.ndim > 1], 0)
-
-    plan = make_plan(y, tracked, task.smallest if may_factor else NEVER, consumers)
-    task.approve(outputs, plan, of_every_size)
-    return plan
+        self.logged.update(unfactored)
 
 
 def _tracked(x: Tensor, recording: bool) -> Tensor:
@@ -190,23 +160,3 @@ def _is_reentrant(consumers: Consumers, hidden_params: set[int]) -> bool:
     """Whether a custom Function takes a backward pass of its own, which only `.grad` shows."""
     custom = [node.name() for node in consumers if isinstance(node, BackwardCFunction)]
     return "CheckpointFunctionBackward" in custom or bool(custom and hidden_params)
-
-
-def _accumulated(
-    y: Tensor, real: Tensor, tracked: Sequence[Tensor], others: Sequence[Tensor]
-) -> list[list[Tensor]]:
-    """The entries by `.backward()`, which leaves the `.grad` of `others` as it was."""
-
-    def pull(cotangent: Tensor, is_last: bool) -> list[Tensor | None]:
-        for x in [*tracked, *others]:
-            x.grad = None
-        real.backward(cotangent, retain_graph=not is_last)
-        return [x.grad for x in tracked]
-
-    before = [x.grad for x in others]
-    try:
-        rows = rows_of(y, real, pull, len(tracked), vectorize=False)
-        return [as_block(own, y.numel(), x.numel()) for own, x in zip(rows, tracked, strict=True)]
-    finally:
-        for x, gradient in zip(others, before, strict=True):
-            x.grad = gradient

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from functx._core.draws import Draw
-from functx._torch.modules import buffer_table, mixes_the_batch, parameter_table
+from functx._torch.modules import buffer_table, mixes_the_batch, named_layers, parameter_table
 from functx._torch.questions import is_plain
 from functx._torch.running import outside_transforms
 from functx._torch.wrappers import storage_id, whole_batch
@@ -121,9 +120,11 @@ class State:
     def note_module(self, module: nn.Module) -> None:
         """`module` is about to run."""
         if module not in self.modules:
-            for layer in module.modules():  # A module may use its children without calling them.
+            for _, layer in named_layers(module):  # It may use its children without calling them.
                 if layer not in self.modules:
-                    self._remember(layer)
+                    buffers = dict(buffer_table(layer))
+                    attributes = dict(vars(layer)) if buffers else {}
+                    self.modules[layer] = dict(parameter_table(layer)), buffers, attributes
         elif torch.is_grad_enabled():  # `functional_call` may have given it other parameters.
             self.modules[module][0].update(parameter_table(module))
         if module.training and mixes_the_batch(module) and module.track_running_stats:
@@ -152,11 +153,6 @@ class State:
         finally:
             for table, name, _, now in swaps:
                 table[name] = now
-
-    def _remember(self, module: nn.Module) -> None:
-        buffers = dict(buffer_table(module))
-        attributes = dict(vars(module)) if buffers else {}
-        self.modules[module] = dict(parameter_table(module)), buffers, attributes
 
     def _note_new_buffers(self) -> bool:
         """Find the buffers that `f` has replaced. True if one holds a batch of samples."""
@@ -189,42 +185,3 @@ def _replaced_buffer(
 
 def _bits(x: Tensor) -> Tensor:
     return x.detach().flatten().contiguous().view(torch.uint8)
-
-
-class Generators:
-    """The states of the default generators of the CPU and of `device`, and of any that is noted."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.states: dict[torch.device | torch.Generator, Tensor] = {}
-        for each in {torch.device("cpu"), device}:
-            self.note(Draw("", each, None))
-
-    def note(self, draw: Draw) -> None:
-        """`draw` is about to be made."""
-        source = draw.generator or draw.device
-        if source not in self.states and draw.device.type != "meta":
-            self.states[source] = _state_of(source)
-
-    def have_advanced(self) -> bool:
-        """Whether anyone has drawn since, which may be another thread."""
-        with outside_transforms():
-            return not all(torch.equal(_state_of(key), x) for key, x in self.states.items())
-
-    def rewind(self) -> None:
-        """Go back to those states."""
-        for source, state in self.states.items():
-            if isinstance(source, torch.Generator):
-                source.set_state(state)
-            elif source.type == "cpu":
-                torch.set_rng_state(state)
-            else:
-                torch.get_device_module(source).set_rng_state(state, source)
-
-
-def _state_of(source: torch.device | torch.Generator) -> Tensor:
-    with outside_transforms():
-        if isinstance(source, torch.Generator):
-            return source.get_state()
-        if source.type == "cpu":
-            return torch.get_rng_state()
-        return torch.get_device_module(source).get_rng_state(source)

@@ -13,11 +13,12 @@ from functx._core.dtypes import accumulation_dtype
 from functx._core.memory import check_fits
 from functx._core.pytree import Tree
 from functx._masked import Mask
+from functx._per_sample.call import Call, Piece
 from functx._per_sample.dense import Matrices
 from functx._per_sample.inputs import as_batch
-from functx._per_sample.jacobian import Layout, add_clipped, bytes_of, concatenated, like_params
-from functx._per_sample.job import Job, Outputs, check_randomness
-from functx._per_sample.routes import Call, Piece, per_sample
+from functx._per_sample.jacobian import add_clipped, concatenated
+from functx._per_sample.job import Job, Outputs
+from functx._per_sample.routes import per_sample
 
 
 def per_sample_linearize(
@@ -61,14 +62,13 @@ def per_sample_linearize(
             dropout is in training mode, or there are several outputs.
         TypeError: If a parameter is not a real floating-point tensor.
     """
-    name, randomness = "per_sample_linearize", check_randomness(randomness)
-    job = Job(name, f, mask, has_aux, chunk_size, randomness, progress).checked()
+    job = Job("per_sample_linearize", f, mask, has_aux, chunk_size, randomness, progress).checked()
 
     def linearize(call: Call, batch: Any, named: Any) -> Any:
         samples = as_batch(batch, named, call.params)
 
         def keep(piece: Piece) -> Piece:
-            size = bytes_of(piece.jacobian) // max(piece.values.shape[0], 1) * samples.size
+            size = piece.jacobian._nbytes // max(piece.values.shape[0], 1) * samples.size
             check_fits(size, call.device, "these Jacobians", "pass fewer samples, or a mask")
             return piece
 
@@ -127,7 +127,6 @@ def per_sample_jacrev(
         TypeError: If a parameter is not a real floating-point tensor.
     """
     name = "per_sample_jacrev(flat=True)" if flat else "per_sample_jacrev"
-    randomness = check_randomness(randomness)
     job = Job(name, f, mask, has_aux, chunk_size, randomness, progress, one_output=flat).checked()
 
     def jacobians(call: Call, batch: Any, named: Any) -> Any:
@@ -138,8 +137,8 @@ def per_sample_jacrev(
             fix = "use ntk, per_sample_norms or per_sample_linearize, which do not build it"
             call.check_fits(shape, outputs, samples, "the Jacobian", fix)
 
-        matrices = Matrices(call.params, samples.size, flat)
-        mapped = call.map(matrices.add, samples, check)
+        call.check, matrices = check, Matrices(call.params, samples.size, flat)
+        mapped = call.map(matrices.add, samples)
         result = matrices.result(mapped)
         return (result, mapped.joined_aux()) if has_aux else result
 
@@ -181,8 +180,8 @@ def per_sample_norms(
             dropout is in training mode, or there are several outputs.
         TypeError: If a parameter is not a real floating-point tensor.
     """
-    name, randomness = "per_sample_norms", check_randomness(randomness)
-    job = Job(name, f, mask, False, chunk_size, randomness, progress, reduces=True).checked()
+    options = mask, False, chunk_size, randomness, progress
+    job = Job("per_sample_norms", f, *options, reduces=True).checked()
 
     def norms(call: Call, batch: Any, named: Any) -> Tensor:
         mapped = call.map(lambda piece: piece.jacobian.norms(), as_batch(batch, named, call.params))
@@ -252,7 +251,7 @@ def clipped_grad(
             training mode.
         TypeError: If a parameter is not a real floating-point tensor.
     """
-    options = None, has_aux, chunk_size, check_randomness(randomness), progress
+    options = None, has_aux, chunk_size, randomness, progress
     job = Job("clipped_grad", f, *options, of_loss=True, reduces=True).checked()
     limit = _as_max_norm(max_norm)
 
@@ -263,10 +262,9 @@ def clipped_grad(
             return piece.values, add_clipped(piece.jacobian, limit, sums)
 
         mapped = call.map(add, as_batch(batch, named, call.params))
-        skeleton, shapes, dtypes = call.layout
-        wide = Layout(skeleton, shapes, [accumulation_dtype(dtype) for dtype in dtypes])
+        dtypes = [accumulation_dtype(dtype) for dtype in call.layout.dtypes]
         losses, norms = [mapped.joined(parts) for parts in zip(*mapped.results, strict=True)]
-        result = Clipped(like_params(sums, wide, call.device), losses, norms)
+        result = Clipped(call.layout.tree(sums, dtypes, call.device), losses, norms)
         return (result, mapped.joined_aux()) if has_aux else result
 
     return per_sample(job, clipped)

@@ -1,5 +1,7 @@
 """Compiled calls keep their factors, and take what an eager call takes once the graph breaks."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 
 from functx import clipped_grad, ntk, params_of, per_sample_jacrev, per_sample_norms
+from tests.per_sample.test_routes import STATEFUL
 from tests.per_sample.zoo import ZOO, call, gram, looped_jacobian, randn, without_vmap
 
 
@@ -67,3 +70,16 @@ def test_after_a_graph_break_any_function_works(wrap):
     jacobian = per_sample_jacrev(f, flat=True)
     got = compiled(lambda w, x: 2 * jacobian(w, x + 0), fullgraph=False)(w, x)
     assert_close(got, 2 * looped_jacobian(f, w, (x,)))
+
+
+@pytest.mark.parametrize("name", ["spectral norm", "a new buffer"])
+def test_state_is_right_or_refused(name):
+    module, x = STATEFUL[name]().double(), randn(4, 3)
+    for p in params_of(module).values():  # away from where the power iteration has converged
+        p.normal_()
+    twin, norms = copy.deepcopy(module), per_sample_norms(module, chunk_size=2)
+    with pytest.raises(Exception, match="a compiled call cannot give each sample the same"):
+        compiled(norms)(params_of(module), x)
+    got = compiled(norms, fullgraph=False)(params_of(module), x)
+    assert_close(got, per_sample_norms(twin)(params_of(twin), x))
+    assert_close(module.state_dict(), twin.state_dict())

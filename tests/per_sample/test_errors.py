@@ -73,6 +73,15 @@ def test_params_that_do_not_match_the_module(transform, params, error, message):
         transform(nn.Linear(3, 4))(params, X)
 
 
+def test_params_that_are_not_named_or_name_a_tied_weight_twice():
+    module = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    module[1].weight = module[0].weight
+    with pytest.raises(TypeError, match=r"use params_of\(module\)"):
+        ntk(module)(module.parameters(), X)
+    with pytest.raises(ValueError, match=r"both '0\.weight' and '1\.weight', which are tied"):
+        ntk(module)(module.state_dict(), X)
+
+
 @each_transform
 def test_bad_options(transform):
     with pytest.raises(TypeError, match="takes a function"):

@@ -26,7 +26,15 @@ from functx import (
 )
 from tests import nesting
 from tests.paths import only_fast_paths, slow_paths
-from tests.per_sample.zoo import call, gram, looped_jacobian, randn, without_vmap
+from tests.per_sample.zoo import (
+    assert_stands_for,
+    call,
+    factored_in,
+    gram,
+    looped_jacobian,
+    randn,
+    without_vmap,
+)
 
 FIVE = {
     "jacrev": lambda f, **options: per_sample_jacrev(f, flat=True, **options),
@@ -384,12 +392,82 @@ def test_draws(wrap):
     assert len(jacobian(wrap(dropping), randomness="different")(w, x).abs().unique(dim=0)) == 5
 
 
-def test_a_draw_by_a_later_sample_is_refused():
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda _: torch.rand(()),
+        lambda own: torch.rand((), generator=own),
+        lambda own: torch.poisson(torch.ones(()), own),
+    ],
+)
+def test_a_draw_by_a_later_sample_is_refused(draw):
     def f(w, x):
-        return loss(w, x) * (torch.rand(()) if x[0].item() > 5 else 1)
+        return loss(w, x) * (draw(torch.Generator()) if x[0].item() > 5 else 1)
 
     with pytest.raises(ValueError, match="draws random numbers"):
         per_sample_norms(f)(randn(3, 3), torch.arange(9.0).double().view(3, 3))
+
+
+@quietly
+@either_route
+def test_all_samples_share_a_draw_from_the_users_own_generator(wrap):
+    def f(w, x):
+        return w * torch.rand((), generator=own) if x > 0 else w
+
+    own, x = torch.Generator().manual_seed(1), torch.arange(5.0)
+    J = per_sample_jacrev(wrap(f), randomness="same", chunk_size=2)(torch.ones(()), x)
+    drawn = torch.rand(2, generator=torch.Generator().manual_seed(1))
+    assert J.tolist() == [1, *[drawn[0]] * 4]
+    assert torch.rand((), generator=own) == drawn[1]
+
+
+def _with_cond(w, x):
+    return torch.cond(x[0] > 0, lambda x: (w @ x).sin(), lambda x: (w @ x).cos(), (x,)) + w[0]
+
+
+def _with_while_loop(w, x):
+    start = torch.zeros((), dtype=x.dtype), x
+    return torch.while_loop(lambda n, _: n < x[0] + 1, lambda n, h: (n + 1, w @ h), start)[1] + w[0]
+
+
+def _with_python(w, x):
+    h, n = x, 0
+    while n < x[0] + 1:
+        h, n = w @ h, n + 1
+    return h + w[0]
+
+
+@quietly
+@either_route
+def test_torchs_control_flow_differentiates_what_its_functions_close_over(wrap):
+    w, x = randn(3, 3), randn(5, 3)
+    x[:, 0] = torch.tensor([1, -1, -0.5, 2, 1])
+    branching = lambda w, x: (w @ x).sin() + w[0] if x[0] > 0 else (w @ x).cos() + w[0]  # noqa: E731
+    for f, plain in [(_with_cond, branching), (_with_while_loop, _with_python)] * 2:
+        assert_close(jacobian(wrap(f))(w, x), looped_jacobian(plain, w, (x,)))
+
+
+def test_torchs_other_control_flow_is_refused():
+    from torch._higher_order_ops import map as mapped
+
+    with pytest.raises(ValueError, match="write a Python loop"):
+        jacobian(lambda w, x: mapped(lambda row: w @ row, x))(randn(3, 3), randn(2, 4, 3))
+
+
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this torch has no grouped product")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_weights_of_experts_are_factored(transposed):
+    def f(p, x, ends):
+        first, second = (w.mT if transposed else w for w in p.values())
+        hidden = F.grouped_mm(x, first, offs=ends).tanh()
+        return F.grouped_mm(hidden, second, offs=ends).sin().sum(0)[:2]
+
+    shapes = [(3, 32, 16), (3, 16, 32)] if transposed else [(3, 16, 32), (3, 32, 16)]
+    params = {"first": torch.randn(shapes[0]) / 4, "second": torch.randn(shapes[1]) / 4}
+    batch = torch.randn(3, 5, 16), torch.tensor([[1, 3, 5], [0, 0, 5], [2, 2, 5]]).int()
+    J = per_sample_linearize(f)(params, *batch)[1]
+    assert factored_in(J) == set(params)
+    assert_stands_for(J, looped_jacobian(f, params, batch), params, 1e-4)
 
 
 @quietly

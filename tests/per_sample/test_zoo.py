@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from functx import ntk, per_sample_jacrev, per_sample_linearize, per_sample_norms, ravel_pytree
 from functx._core import pytree
 from functx._per_sample import gram as contraction
-from functx._per_sample import panels
+from functx._per_sample import kernel
 from tests.per_sample.zoo import (
     ZOO,
     assert_clips,
@@ -64,7 +64,7 @@ def test_either_way_to_the_kernel_in_the_smallest_tiles(
     monkeypatch.setattr(contraction, "_factors_are_cheaper", lambda *_: by_factors)
     monkeypatch.setattr(contraction, "_STRIP_ROWS", 1)
     monkeypatch.setattr(contraction, "tile_size", lambda _: 25)
-    monkeypatch.setattr(panels, "_PANEL_BYTES", 0)
+    monkeypatch.setattr(kernel, "_PANEL_BYTES", 0)
     f, params, batch, _ = animal
     J = looped_jacobian(f, params, batch)
     same(ntk(f, chunk_size=3)(params, *batch), gram(J, J))

@@ -1,0 +1,63 @@
+"""What the option `randomness` means when `f` runs more than once."""
+
+import torch
+from torch import Tensor
+
+from functx._core.draws import Draw
+from functx._torch.running import outside_transforms
+
+Source = torch.device | torch.Generator  # A device stands for its default generator.
+
+
+class Generators:
+    """The states of the default generators of the CPU and of `device`, and of any that `f` uses.
+
+    They are rewound, rather than repeated by `Draws`, because torch's checkpoint does the same.
+    """
+
+    def __init__(self, randomness: str, device: torch.device, has_values: bool) -> None:
+        self.randomness, self.has_values = randomness, has_values
+        self.defaults = {torch.device("cpu"), device} if has_values else set()
+        self.states: dict[Source, Tensor] = {}
+
+    def start_run(self) -> None:
+        """`f` is about to run."""
+        if self.randomness == "same" and self.states:
+            self.rewind()
+        else:
+            self.states = {device: _state_of(device) for device in self.defaults}
+
+    def notice(self, draw: Draw) -> None:
+        """`draw` is about to be made."""
+        if self.randomness == "error":
+            raise ValueError(
+                "f draws random numbers, as dropout does in training mode; call .eval() on the "
+                'model, or pass randomness="different" or "same" (ntk has no such option)'
+            )
+        source = draw.generator or draw.device
+        if self.has_values and source not in self.states and draw.device.type != "meta":
+            self.states[source] = _state_of(source)
+
+    def have_advanced(self) -> bool:
+        """Whether anyone has drawn during this run, which may be another thread."""
+        with outside_transforms():
+            return not all(torch.equal(_state_of(key), x) for key, x in self.states.items())
+
+    def rewind(self) -> None:
+        """Take back the draws of this run. Where `f` may not draw, they are another thread's."""
+        for source, state in self.states.items() if self.randomness != "error" else ():
+            if isinstance(source, torch.Generator):
+                source.set_state(state)
+            elif source.type == "cpu":
+                torch.set_rng_state(state)
+            else:
+                torch.get_device_module(source).set_rng_state(state, source)
+
+
+def _state_of(source: Source) -> Tensor:
+    with outside_transforms():
+        if isinstance(source, torch.Generator):
+            return source.get_state()
+        if source.type == "cpu":
+            return torch.get_rng_state()
+        return torch.get_device_module(source).get_rng_state(source)

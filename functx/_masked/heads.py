@@ -1,107 +1,187 @@
-"""Selecting outputs so that the backward pass skips the rest of a wide last layer.
+"""Skipping the rest of a wide last layer, the *head*, in the backward pass.
 
-Call `call_and_choose` where derivatives are recorded, that is inside the function given to `vjp` or
-`grad`, and under any `vmap`s.
+A row of a Jacobian starts from a cotangent with a single entry. Elementwise steps and
+rearrangements keep it so, and only its position and value need to be followed down the autograd
+graph. At a head `x @ w`, the value `c` at `(i, j)` becomes `c * w[:, j]` in row `i` of `x`, and
+`c * x[i]` in column `j` of `w`. The backward pass starts from those, and never runs the product.
 
-`f` runs in full, while a `TorchFunctionMode` notes a recipe for each tensor that comes from a
-*head*, a matrix product with many columns, through a few rearrangements and elementwise steps.
-The selected entries of an output that has a recipe are computed again from just the rows of the
-weight that they need, with `F.embedding` and `F.linear`. The full product is then no part of
-their graph, so eight logits cost an eight-wide backward pass. A mode that was entered outside the
-call sees both products.
-
-Anything else keeps the plain graph: another operation on the way (a softmax mixes the columns), an
-in-place write, a hook, a custom Function, and a step under `no_grad`.
+A hook on a step that is skipped would not be called, so the caller must know that there is none.
 """
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from functx._core.arguments import split_aux
-from functx._core.log import log_slow_path
-from functx._masked.masks import Choice, Chosen, Mask, choose
+from functx._core.memory import check_fits
 from functx._masked.positions import take
-from functx._masked.recipes import MIN_SAVING, MIN_WIDTH, RULES, Recipe, state_of
-from functx._torch.constants import only_inlined
+from functx._torch.graph import (
+    is_reshape,
+    matrix_product,
+    operation_of,
+    result_shape,
+    results_of,
+    saved,
+)
 from functx._torch.questions import is_plain
 from functx._torch.running import is_traced
 
-_MAX_STEPS = 12  # A recipe keeps its operands alive, so a long elementwise loop is not followed.
-_HOOKS = {Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
-_UNTRACKED_WRITES = {Tensor.data.__get__, Tensor.data.__set__}  # type: ignore[attr-defined]
+MIN_WIDTH = 64  # A narrower head costs less than pruning it.
+_MOST_STEPS = 32  # They are shared out among a step's operands, as branches may join again.
+
+_ELEMENTWISE = {
+    *(
+        "Add",
+        "Sub",
+        "Rsub",
+        "Neg",
+        "Mul",
+        "Div",
+        "Reciprocal",
+        "Pow",
+        "ToCopy",
+        "Exp",
+        "Sin",
+        "Cos",
+    ),
+    *("Sigmoid", "LogSigmoid", "Tanh", "Relu", "LeakyRelu", "Elu", "Gelu", "Silu", "Softplus"),
+}
+# Operations that only move entries: the function, and the names under which a node has the rest.
+_MOVES: dict[str, Any] = {
+    "Select": (torch.select, "dim", "index"),
+    "Slice": (torch.ops.aten.slice, "dim", "start", "end", "step"),
+    "Index": (torch.ops.aten.index, "indices"),
+    "Gather": (torch.gather, "dim", "index"),
+    "T": (torch.t,),
+    "Transpose": (torch.transpose, "dim0", "dim1"),
+    "Permute": (torch.permute, "dims"),
+}
 
 
-def call_and_choose(
-    f: Callable[[], Any], mask: Mask, has_aux: bool, prune: bool = True
-) -> tuple[Chosen, list[Tensor], Any]:
-    """What `mask` chooses in the output of `f()`, the selected values, and the aux or None."""
-    if prune and mask is not None and not is_traced():
-        with _Recorder() as recorder:
-            result = f()
+class Start(NamedTuple):
+    """N cotangents of `tensor`. Seen as a matrix, the nth is `values[n]` in row `rows[n]`."""
+
+    tensor: Tensor | GradientEdge
+    shape: tuple[int, ...]
+    rows: Tensor  # [N]
+    values: Tensor  # [N, K]. With K = 1, a row is a single entry.
+    transposed: bool = False  # whether that matrix holds `tensor.mT`
+
+    @property
+    def node(self) -> Node | None:
+        """The first node that the cotangents reach."""
+        return self.tensor.grad_fn if isinstance(self.tensor, Tensor) else self.tensor.node
+
+    def dense(self) -> Tensor:
+        """`[N, *shape]`."""
+        (count, width), size, device = self.values.shape, math.prod(self.shape), self.rows.device
+        needed, fix = count * size * self.values.itemsize, "pass a smaller chunk_size"
+        check_fits(needed, device, "the cotangents of one chunk", fix, [self.rows, self.values])
+        found = self.values[:, None]
+        if size != width:
+            hits = (
+                self.rows.view(count, 1, 1) == torch.arange(size // width, device=device)[:, None]
+            )
+            found = torch.where(hits, found, 0)
+        if self.transposed:
+            return found.reshape(count, *self.shape[:-2], self.shape[-1], self.shape[-2]).mT
+        return found.reshape(count, *self.shape)
+
+
+def head_below(node: Node | None, steps: int = _MOST_STEPS) -> Node | None:
+    """A head from which `node` comes by elementwise steps and rearrangements, if any."""
+    if node is None or steps == 0:
+        return None
+    operation, edges = operation_of(node), _edges(node)
+    if product := matrix_product(node):
+        needed = {product.first: product.right, product.first + 1: product.left}
+        ordinary = (_is_ordinary(saved(node, name)) for at, name in needed.items() if at in edges)
+        return node if result_shape(node)[-1] >= MIN_WIDTH and all(ordinary) else None
+    followed = operation in _ELEMENTWISE or operation in _MOVES or is_reshape(node)
+    if not (followed and results_of(node)[0].dtype.is_floating_point):
+        return None
+    heads = (head_below(edge.node, (steps - 1) // len(edges)) for edge in edges.values())
+    return next(filter(None, heads), None)
+
+
+def starts_below(y: Tensor, positions: Tensor, values: Tensor) -> list[Start]:
+    """What becomes of N cotangents of `y`, the nth being `values[n]` at the flat `positions[n]`."""
+    return list(_follow(get_gradient_edge(y), positions, values, _MOST_STEPS))
+
+
+def _follow(edge: GradientEdge, positions: Tensor, values: Tensor, steps: int) -> Iterator[Start]:
+    node, result = edge.node, results_of(edge.node)[edge.output_nr]
+    positions, values = positions.to(result.device), values.to(result.device, result.dtype)
+    if not head_below(node, steps):
+        yield Start(edge, _shape(edge), positions, values[:, None])
+    elif matrix_product(node):
+        yield from _through_product(node, positions, values)
     else:
-        recorder, result = None, f()
-    output, aux = split_aux(result, has_aux)
-    chosen = choose(output, mask)
-    return chosen, [_selected(choice, recorder) for choice in chosen.choices], aux
+        edges = _edges(node)
+        for at, derivative in _times_derivatives(node, positions, values).items():
+            before = _positions_in(edges[at], node, positions)
+            yield from _follow(edges[at], before, derivative, (steps - 1) // len(edges))
 
 
-def _selected(choice: Choice, recorder: "_Recorder | None") -> Tensor:
-    leaf, positions = choice.leaf, choice.positions
-    if recorder is None or positions is None or positions.numel() == 0:
-        return take(leaf, positions)
-    recipe, needed_width = recorder.recipe_of(leaf), positions.numel() * MIN_SAVING
-    if recipe is None:
-        if leaf.numel() >= max(needed_width, MIN_WIDTH):
-            reason = "does not come from a wide linear layer by rearranging and elementwise steps"
-            log_slow_path("the head is not pruned: %s %s", choice.name, reason)
-    elif needed_width > recipe.width:
-        log_slow_path("the head is not pruned: the mask selects too much of %s", choice.name)
-    elif not recipe.holds():
-        log_slow_path("the head is not pruned: a step to %s has a hook or a write", choice.name)
-    else:
-        return recipe.values_at(positions.flatten()).reshape(choice.shape)
-    return take(leaf, positions)
+def _through_product(node: Node, positions: Tensor, values: Tensor) -> Iterator[Start]:
+    """`left @ right`, perhaps of a batch of matrices or with a vector on the right, plus a term."""
+    product, edges, shape = matrix_product(node), _edges(node), result_shape(node)
+    assert product is not None
+    height, width = shape[-2:] if len(shape) > 1 else (*shape, 1)
+    rows, columns = positions // width, positions % width  # counted through the whole batch
+    if len(shape) > 2:
+        columns = columns + rows // height * width
+    scaled = (values * product.scale)[:, None]
+    if edge := edges.get(product.first):
+        right = saved(node, product.right)
+        table = right.mT.flatten(0, -2) if right.ndim > 1 else right[None]
+        yield Start(edge, _shape(edge), rows, scaled * F.embedding(columns, table))
+    if edge := edges.get(product.first + 1):
+        table = saved(node, product.left).flatten(0, -2)
+        yield Start(edge, _shape(edge), columns, scaled * F.embedding(rows, table), len(shape) > 1)
+    if edge := edges.get(product.first - 1):
+        before = _positions_in(edge, node, positions)
+        yield Start(edge, _shape(edge), before, values[:, None] * saved(node, "beta"))
 
 
-class _Recorder(TorchFunctionMode):
-    """Notes a recipe for each tensor that has one, for as long as the tensor lives."""
+def _times_derivatives(node: Node, positions: Tensor, values: Tensor) -> dict[int, Tensor]:
+    """For each operand, `values` times the derivative of the result's entries at `positions`."""
+    if operation_of(node) not in _ELEMENTWISE:
+        return {0: values}
+    found = node(values.new_ones(()).expand(result_shape(node)))  # type: ignore[operator]
+    found = found if isinstance(found, tuple) else [found]
+    derivatives = {at: take(found[at], positions.to(found[at].device)) for at in _edges(node)}
+    if operation_of(node) == "Relu":  # It stops an infinite cotangent too.
+        return {0: torch.where(derivatives[0] == 0, 0, values)}
+    return {at: values.to(own.device) * own for at, own in derivatives.items()}
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.noted = WeakIdKeyDictionary()  # tensor -> (recipe, the tensor's state when made)
-        self.gave_up = False
 
-    @only_inlined
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if torch.compiler.is_compiling() or self.gave_up:
-            return result
-        rule = RULES.get(func)
-        if rule is not None:
-            # A result that is its own argument was either left alone or written to.
-            if is_plain(result) and not any(result is arg for arg in args):
-                recipe = rule(self.recipe_of, func, args, kwargs, result)
-                recorded = recipe is not None and torch.is_grad_enabled() and result.requires_grad
-                if recipe is not None and recorded and recipe.steps <= _MAX_STEPS:
-                    self.noted[result] = recipe, state_of(result)
-        elif func in _HOOKS and args[0] in self.noted:
-            self.noted[args[0]][0].hooked = True
-        elif func in _UNTRACKED_WRITES:  # From now on, any tensor may change unseen.
-            self.noted.clear()
-            self.gave_up = True
-        return result
+def _positions_in(operand: GradientEdge, node: Node, positions: Tensor) -> Tensor:
+    """Where the result's entries at `positions` come from: move their numbers in the same way."""
+    shape, move = _shape(operand), _MOVES.get(operation_of(node))
+    if move is None and math.prod(shape) == math.prod(result_shape(node)):
+        return positions
+    numbers = torch.arange(math.prod(shape), device=positions.device).view(shape)
+    if move is None:
+        return take(numbers.expand(result_shape(node)), positions)
+    return take(move[0](numbers, *[saved(node, name) for name in move[1:]]), positions)
 
-    def recipe_of(self, x: object) -> Recipe | None:
-        """The recipe of `x`, unless `x` has changed since it was made."""
-        if not (self.noted and isinstance(x, Tensor) and x in self.noted):
-            return None
-        recipe, state = self.noted[x]
-        return recipe if state == state_of(x) else None
+
+def _edges(node: Node) -> dict[int, GradientEdge]:
+    """The operands that are differentiated, by position."""
+    operands = enumerate(node.next_functions)
+    return {at: GradientEdge(source, n) for at, (source, n) in operands if source is not None}
+
+
+def _shape(edge: GradientEdge) -> tuple[int, ...]:
+    return tuple(results_of(edge.node)[edge.output_nr].shape)
+
+
+def _is_ordinary(x: Tensor) -> bool:
+    """Whether rows can be looked up in `x`, unlike in a sparse or a quantized matrix."""
+    plain = x.layout == torch.strided if is_traced() else is_plain(torch.func.debug_unwrap(x))
+    return plain and x.is_floating_point() and x.numel() > 0

@@ -14,9 +14,11 @@ from functx._core.modes import outside_inference_mode
 from functx._core.products import Chunking, check_jacobian_fits, stacked_products, unit_vectors
 from functx._core.pytree import Tree
 from functx._masked.masks import Mask
+from functx._masked.positions import take
 from functx._masked.restricted import Request, Restricted
 from functx._masked.rows import stacked_rows
 from functx._portable import transformable
+from functx._torch.hooks import hooks_so_far
 from functx._torch.products import jvp_of_first
 from functx._torch.questions import can_read_graph
 from functx._torch.recording import record_all
@@ -105,38 +107,36 @@ def masked_jacfwd(
     return _transform(_by_columns, f, mask, argnums, input_mask, has_aux, chunking)
 
 
-def _by_rows(
-    request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], chunking: Chunking
-) -> Tree:
-    f, eager = Restricted(request, args, kwargs, prune=True), []
+def _by_rows(f: Restricted, args: tuple[Any, ...], chunking: Chunking) -> Tree:
+    hooks: list[Any] = []
 
     def forward(leaves: list[Tensor], *args: Any) -> tuple[list[Tensor], list[Tensor]]:
-        eager.append(can_read_graph())  # which it also is if a graph break has ended the trace
+        # Asked in here, since a graph break in `f` makes all of this function run eagerly.
+        hooks.append(hooks_so_far() if can_read_graph() else _compiled().hooks_in_graph())
         return f(leaves, *args)
 
     call = record_all(forward, [choice.leaf for choice in f.inputs], *args)
-    outputs, columns = call.outputs, [choice.positions for choice in f.inputs]
-    check_jacobian_fits(sum([math.prod(choice.shape) for choice in f.inputs]), outputs)
-    if eager[0]:
-        rows = uncompiled(stacked_rows)(outputs, call.ends, call.starts, columns, chunking)
+    shapes = [choice.shape for choice in f.outputs]
+    selected = [y.new_empty(shape) for y, shape in zip(call.outputs, shapes, strict=True)]
+    check_jacobian_fits(sum([math.prod(choice.shape) for choice in f.inputs]), selected)
+    rows, columns = [[choice.positions for choice in side] for side in (f.outputs, f.inputs)]
+    job = call.ends, rows, call.starts, columns, hooks[0]
+    if isinstance(hooks[0], int):
+        found = uncompiled(stacked_rows)(*job, chunking)
     else:
-        from functx._masked.compiled import rows_in_graph
-
-        rows = rows_in_graph(outputs, call.ends, call.starts, columns, chunking.size)
-    by_input = [_split(stacked, [y.shape for y in outputs]) for stacked in rows]
+        found = _compiled().rows_in_graph(*job, chunking.size)
+    by_input = [_split(stacked, shapes) for stacked in found]
     return f.result(list(zip(*by_input, strict=True)), call.aux)
 
 
-def _by_columns(
-    request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], chunking: Chunking
-) -> Tree:
-    f, last = Restricted(request, args, kwargs, prune=False), {}
+def _by_columns(f: Restricted, args: tuple[Any, ...], chunking: Chunking) -> Tree:
     primals, shapes = [choice.leaf for choice in f.inputs], [choice.shape for choice in f.inputs]
+    last = {}
 
     def column(tangents: list[Tensor]) -> list[Tensor]:
         # A copy, since a dual tensor cannot be an expanded one, and `f` may write to it.
         _, pushed, last["aux"] = jvp_of_first(f, ([x.clone() for x in primals], *args), tangents)
-        return pushed
+        return [take(t, choice.positions) for t, choice in zip(pushed, f.outputs, strict=True)]
 
     seeds, count = unit_vectors(primals, [choice.positions for choice in f.inputs], shared=False)
     blocks = [
@@ -147,6 +147,12 @@ def _by_columns(
         for columns in stacked_products(column, seeds, count, chunking)
     ]
     return f.result(blocks, last["aux"])
+
+
+def _compiled() -> Any:
+    from functx._masked import compiled
+
+    return compiled
 
 
 def _split(stacked: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
@@ -172,7 +178,7 @@ def _transform(
 
     def jacobian(*args: Any, **kwargs: Any) -> Tree:
         with outside_inference_mode():
-            return mode(request, args, kwargs, chunking)
+            return mode(Restricted(request, args, kwargs), args, chunking)
 
     def with_bar(*args: Any, **kwargs: Any) -> Tree:
         # A graph has no chunks left to count, and must not break halfway through the products.

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 from functx._core import pytree
+from functx._core.arguments import split_aux
 from functx._core.checks import describe
 from functx._core.pytree import Registered, Skeleton, Tree
-from functx._masked.positions import parse, positions_of
+from functx._masked.positions import parse, positions_of, take
 
 # None or `...`, booleans, indices, a slice, a range, a tuple of those, or a dict of masks.
 Mask: TypeAlias = Any
@@ -35,16 +36,10 @@ class Chosen(NamedTuple):
     skeleton: Skeleton
     leaf_count: int  # of the whole tree
 
-    @property
-    def tree(self) -> Callable[[Sequence[Any]], Tree]:
-        """Builds the tree of the kept leaves from one value for each. It holds no tensor."""
-        indices, skeleton = [choice.at for choice in self.choices], self.skeleton
-
-        def build(values: Sequence[Any]) -> Tree:
-            by_index: Any = dict(zip(indices, values, strict=True))
-            return pytree.unflatten(skeleton, by_index)
-
-        return build
+    def tree(self, values: Sequence[Any]) -> Tree:
+        """The tree of the kept leaves, with one of `values` for each."""
+        by_index: Any = {choice.at: x for choice, x in zip(self.choices, values, strict=True)}
+        return pytree.unflatten(self.skeleton, by_index)
 
 
 def choose(tree: Tree, mask: Mask, name: str = "mask", of: str = "the output") -> Chosen:
@@ -64,6 +59,15 @@ def choose(tree: Tree, mask: Mask, name: str = "mask", of: str = "the output") -
         positions = positions_of(leaf, parts, own_name, label) if parts else None
         choices.append(Choice(at, label, leaf, positions))
     return Chosen(choices, kept, len(leaves))
+
+
+def call_and_choose(
+    f: Callable[[], Any], mask: Mask, has_aux: bool, _: bool = True
+) -> tuple[Chosen, list[Tensor], Any]:
+    """What `mask` chooses in the output of `f()`, the selected values, and the aux or None."""
+    output, aux = split_aux(f(), has_aux)
+    chosen = choose(output, mask)
+    return chosen, [take(choice.leaf, choice.positions) for choice in chosen.choices], aux
 
 
 def _by_leaf(

@@ -1,4 +1,4 @@
-"""A call of `f`, as a function from the leaves that `input_mask` keeps to what `mask` selects."""
+"""A call of `f`, from the leaves that `input_mask` keeps to those that `mask` keeps."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +8,7 @@ from torch import Tensor
 from functx._core.arguments import Argnums, FlatFunction, check_argnums, is_several
 from functx._core.checks import describe
 from functx._core.pytree import Tree
-from functx._masked.heads import call_and_choose
-from functx._masked.masks import Choice, Mask, check_mask, choose
+from functx._masked.masks import Choice, Chosen, Mask, check_mask, choose
 
 
 class Request:
@@ -35,18 +34,17 @@ class Request:
 
 
 class Restricted:
-    """`restricted(leaves, *args)` gives the selected outputs and the tensors of aux.
+    """`restricted(leaves, *args)` gives the output leaves that are kept, and the tensors of aux.
 
     Attributes:
         inputs: What `input_mask` selects in each leaf that it keeps.
     """
 
-    def __init__(
-        self, request: Request, args: Sequence[Any], kwargs: dict[str, Any], prune: bool
-    ) -> None:
+    def __init__(self, request: Request, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._flat = FlatFunction(request.f, args, kwargs, request.argnums, request.has_aux)
-        self._several, self._prune = request.several, prune
+        self._several = request.several
         self._mask = check_mask(request.mask)  # The compiler converts no array inside a transform.
+        self._last: list[Chosen] = []  # The compiler loses an attribute that is set after a hook.
         self._arguments, self._indices, first = [], [], 0
         for position, (mask, name) in zip(self._flat.positions, request.input_masks, strict=True):
             chosen = choose(args[position], mask, name, f"argument {position}")
@@ -60,16 +58,19 @@ class Restricted:
         filled = self._flat.leaves_in(args)
         for index, leaf in zip(self._indices, leaves, strict=True):
             filled[index] = leaf
-        chosen, outputs, aux = call_and_choose(
-            lambda: self._flat(filled, *args), self._mask, True, self._prune
-        )
-        _check_differentiable(chosen.choices, "the outputs that mask selects")
-        self._output_tree = chosen.tree
-        return outputs, aux
+        output, aux = self._flat(filled, *args)
+        self._last[:] = [choose(output, self._mask)]
+        _check_differentiable(self.outputs, "the outputs that mask selects")
+        return [choice.leaf for choice in self.outputs], aux
+
+    @property
+    def outputs(self) -> list[Choice]:
+        """What `mask` selected in each leaf that it kept, in the last call."""
+        return self._last[0].choices
 
     def result(self, blocks: Sequence[Sequence[Tensor]], aux: Sequence[Tensor]) -> Tree:
         """What the user gets for `blocks`, which are by output leaf and then by input leaf."""
-        return self._flat.with_aux(self._output_tree([self._tree(row) for row in blocks]), aux)
+        return self._flat.with_aux(self._last[0].tree([self._tree(row) for row in blocks]), aux)
 
     def _tree(self, values: Sequence[Tensor]) -> Tree:
         trees, done = [], 0

@@ -4,48 +4,119 @@ Under `vmap`, `jacrev` gives every example unit vectors of its own. With shared 
 pass runs once for the batch, until it meets a value that differs between examples.
 """
 
-import re
 from collections.abc import Sequence
+from itertools import accumulate
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 
-from functx._core.products import Chunking, stacked_products, unit_vectors
+from functx._core.log import log_slow_path
+from functx._core.products import Chunking, stacked_products
+from functx._masked.heads import MIN_WIDTH, Start, head_below, starts_below
 from functx._masked.positions import take
-from functx._torch.graph import nodes_below
-from functx._torch.products import pull_back
+from functx._torch.graph import RESHAPES, leaf_of, nodes_below, operation_of
+from functx._torch.hooks import hooks_so_far
 from functx._torch.wrappers import batch_levels
 
 # Backward steps that take a shared cotangent. Others may write an example's values into it.
-_SHARING = re.compile(
-    r"AccumulateGrad|(Add|Sub|Mul|Div|Neg|Pow|Sum|Mean|Mm|Addmm|Bmm|Mv|Convolution|Clone|ToCopy"
-    r"|View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Expand|T|Transpose|Permute|Select|Slice"
-    r"|Gather|Cat|Stack|Relu|LeakyRelu|Gelu|Silu|Softplus|Tanh|Sigmoid|Exp|Sin|Cos)Backward\d"
-)
+_SHARING = {
+    *(
+        "Add",
+        "Sub",
+        "Mul",
+        "Div",
+        "Neg",
+        "Pow",
+        "Sum",
+        "Mean",
+        "Mm",
+        "Addmm",
+        "Bmm",
+        "Mv",
+        "ToCopy",
+    ),
+    *("Convolution", "Expand", "T", "Transpose", "Permute", "Select", "Slice", "Gather", "Cat"),
+    *("Stack", "Relu", "LeakyRelu", "Gelu", "Silu", "Softplus", "Tanh", "Sigmoid", "Exp", "Sin"),
+    *("Cos", *RESHAPES),
+}
 
 
 def stacked_rows(
     outputs: list[Tensor],
-    tracked_outputs: list[Tensor],
-    tracked_inputs: list[Tensor],
-    columns: Sequence[Tensor | None],
+    rows: list[Tensor | None],
+    inputs: list[Tensor],
+    columns: list[Tensor | None],
+    hooks: int,
     chunking: Chunking,
 ) -> list[Tensor]:
-    """For each input, its `columns` of the gradient of each entry of `outputs`, stacked.
+    """For each input, its `columns` of the gradient of each of the outputs' `rows`, stacked.
 
-    The tracked tensors are the two ends of the graph, as they were inside `vjp`.
+    Args:
+        outputs: One end of the graph, as it was inside `vjp`.
+        rows: Flat positions in each output, or None for all.
+        inputs: The other end.
+        columns: Flat positions in each input, or None for all.
+        hooks: `hooks_so_far()` before the graph was made.
+        chunking: How to cut the work.
     """
+    hooked = hooks_so_far() != hooks
+    pruned = [_may_prune(y, own, hooked) for y, own in zip(outputs, rows, strict=True)]
+    positions = [
+        torch.arange(y.numel(), device=y.device) if own is None else own.flatten()
+        for y, own in zip(outputs, rows, strict=True)
+    ]
+    *firsts, count = accumulate([len(own) for own in positions], initial=0)
+    roots: list[Tensor | GradientEdge] = []
+
+    def seeds(chunk: slice) -> list[Tensor]:
+        starts: list[Start] = []
+        for y, own, first, prune in zip(outputs, positions, firsts, pruned, strict=True):
+            values = torch.ones(len(own), dtype=y.dtype, device=y.device)
+            if len(own) < count:  # The rows of the other outputs get zeros here.
+                own, values = [F.pad(x, (first, count - first - len(x))) for x in (own, values)]
+            if prune:
+                starts += starts_below(y, own[chunk], values[chunk])
+            else:
+                starts.append(Start(y, tuple(y.shape), own[chunk], values[chunk, None]))
+        if not roots:
+            roots.extend(start.tensor for start in starts)
+            _limit_sharing(outputs, [start.node for start in starts])
+        return [start.dense() for start in starts]
 
     def row(cotangents: list[Tensor]) -> list[Tensor]:
-        gradients = pull_back(tracked_outputs, tracked_inputs, cotangents)
+        gradients = pull_back(roots, inputs, cotangents)
         return [take(*pair) for pair in zip(gradients, columns, strict=True)]
 
-    limit_sharing(outputs, [y.grad_fn for y in tracked_outputs])
-    seeds, count = unit_vectors(outputs, [None] * len(outputs), shared=True)
     return stacked_products(row, seeds, count, chunking, vectorize=chunking.size != 1)
 
 
-def limit_sharing(outputs: Sequence[Tensor], roots: Sequence[Node | None]) -> None:
+def pull_back(
+    roots: Sequence[Tensor | GradientEdge], inputs: list[Tensor], cotangents: list[Tensor]
+) -> list[Tensor]:
+    """A vjp that keeps the graph, and gives zeros where there is none."""
+    live = [at for at, y in enumerate(roots) if not isinstance(y, Tensor) or y.requires_grad]
+    found: Sequence[Tensor | None] = [None] * len(inputs)
+    if live:
+        ends, given = [roots[at] for at in live], [cotangents[at] for at in live]
+        options = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
+        found = torch.autograd.grad(ends, inputs, given, allow_unused=True, **options)  # type: ignore[arg-type]
+    return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
+
+
+def _may_prune(y: Tensor, rows: Tensor | None, hooked: bool) -> bool:
+    if y.numel() == 0:
+        return False
+    found = not hooked and head_below(y.grad_fn) is not None
+    if not found and rows is not None and y.numel() >= max(MIN_WIDTH, 4 * rows.numel()):
+        cause = "does not come from a wide linear layer by rearranging and elementwise steps"
+        cause = "may pass a hook" if hooked else cause
+        log_slow_path("the head is not pruned: the output of shape %s %s", tuple(y.shape), cause)
+    return found
+
+
+def _limit_sharing(outputs: Sequence[Tensor], roots: Sequence[Node | None]) -> None:
     """Have each example's cotangent copied out before the first step that may not share one."""
     batched = [y for y in outputs if batch_levels(y)]
     levels = {level for y in batched for level in batch_levels(y)}
@@ -62,4 +133,4 @@ def limit_sharing(outputs: Sequence[Tensor], roots: Sequence[Node | None]) -> No
 
 
 def _shares(node: Node) -> bool:
-    return _SHARING.fullmatch(type(node).__name__) is not None
+    return operation_of(node) in _SHARING or leaf_of(node) is not None

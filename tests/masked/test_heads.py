@@ -1,6 +1,5 @@
 """A wide last layer is pruned where that is exact, and only there."""
 
-import gc
 import weakref
 
 import pytest
@@ -8,14 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
-from torch.func import grad, jacrev, vjp, vmap
-from torch.overrides import has_torch_function
+from torch.func import grad, jacrev, vmap
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from functx import masked_jacrev
-from functx._masked import call_and_choose
-from functx._masked.recipes import Recipe
 from tests.nesting import loop
 from tests.paths import slow_paths
 
@@ -68,12 +64,6 @@ PRUNABLE = {
 }
 
 
-@pytest.mark.parametrize("name", PRUNABLE)
-def test_pruned(name, pruned):
-    compare(PRUNABLE[name])
-    assert pruned()
-
-
 class Reversed(torch.autograd.Function):
     generate_vmap_rule = True
     forward = staticmethod(lambda y: y.view_as(y))
@@ -115,21 +105,35 @@ def operand_rewritten(x, w, b):
 
 def many_steps(x, w, b):
     y = F.linear(x, w, b)
-    for _ in range(30):
+    for _ in range(40):
         y = y.sin()
     return y
 
 
+PRUNABLE |= {
+    "scaled addmm": lambda x, w, b: torch.addmm(b, x, w.T, alpha=2, beta=-3),
+    "scaled addmv": lambda x, w, b: torch.addmv(b[:1], w, x[0], alpha=2, beta=-3),
+    "matrix as bias": lambda x, w, b: torch.addmm(b * x[:, :1], x, w.T),
+    "batch of weights": lambda x, w, b: torch.stack([x, x.sin()]) @ torch.stack([w.T, -w.T]),
+    "einsum": lambda x, w, b: torch.einsum("tk,wk->tw", x, w),
+    "broadcast up": lambda x, w, b: F.linear(x[0], w) * x[:, :1],
+    "repeated tokens": lambda x, w, b: F.linear(x, w)[[1, 1, -1]] * x[:, :1],
+    "gathered": lambda x, w, b: F.linear(x, w).gather(-2, (x @ w.T).argsort(0) // 2),
+    "negative dims": lambda x, w, b: F.linear(x, w).transpose(-1, -2)[-90:-2:3].permute(-1, 0),
+    "quotients": lambda x, w, b: (
+        1 / (2 + F.logsigmoid(F.linear(x, w)) ** 2) + b.exp() ** (x[0] @ w.T)
+    ),
+    "relu in place": lambda x, w, b: F.relu(F.linear(x, w, b), inplace=True),
+    "two heads": lambda x, w, b: torch.sub(F.linear(x, w).sin(), F.linear(x.cos(), w, b), alpha=3),
+    "inner vmap": lambda x, w, b: vmap(lambda x: F.linear(x, w, b))(x),
+    "index rewritten": index_rewritten,
+    "operand rewritten": operand_rewritten,
+}
 UNPRUNABLE = {
     "softmax": lambda x, w, b: F.linear(x, w, b).softmax(-1),
     "narrow": lambda x, w, b: F.linear(x.repeat(3, 1), w[:8], b[:8]).flatten(),
-    "scaled addmm": lambda x, w, b: torch.addmm(b, x, w.T, alpha=2),
-    "matrix as bias": lambda x, w, b: torch.addmm(b * x[:, :1], x, w.T),
-    "batch of weights": lambda x, w, b: x @ torch.stack([w.T, -w.T]),
-    "broadcast up": lambda x, w, b: F.linear(x[0], w) * x[:, :1],
-    "relu in place": lambda x, w, b: F.relu(F.linear(x, w, b), inplace=True),
     "custom Function": lambda x, w, b: Reversed.apply(F.linear(x, w, b)),
-    "inner vmap": lambda x, w, b: vmap(lambda x: F.linear(x, w, b))(x),
+    "complex": lambda x, w, b: ((x * (1 + 2j)) @ (w.T * (2 - 1j))).real,
     "detached": lambda x, w, b: F.linear(x, w, b).detach(),
     "written to": after(lambda y, last: y.mul_(2)),
     "entry overwritten": after(lambda y, last: y.__setitem__((..., 2), 0.0)),
@@ -139,16 +143,51 @@ UNPRUNABLE = {
     "hook on the view": after(lambda y, last: last.register_hook(lambda g: g.roll(1))),
     "hook on the node": after(lambda y, last: y.grad_fn.register_prehook(lambda g: (-g[0],))),
     "no_grad": untracked,
-    "index rewritten": index_rewritten,
-    "operand rewritten": operand_rewritten,
     "many steps": many_steps,
 }
 
 
-@pytest.mark.parametrize("name", UNPRUNABLE)
-def test_left_whole(name, pruned):
-    compare(UNPRUNABLE[name])
-    assert not pruned()
+@pytest.mark.parametrize("name", PRUNABLE | UNPRUNABLE)
+def test_exact_and_pruned_where_it_can_be(name, pruned):
+    compare((PRUNABLE | UNPRUNABLE)[name])
+    assert pruned() == (name in PRUNABLE)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 3])
+def test_several_outputs(chunk_size, pruned):
+    def f(x):
+        return [(w @ x).tanh(), x.sin(), w[:0] @ x, torch.ones(2).double(), x.cos() @ w.T]
+
+    x, w = torch.randn(4).double(), torch.randn(WIDTH, 4).double()
+    wanted = jacrev(lambda x: [y[-2:] for y in f(x)])(x)
+    assert_close(masked_jacrev(f, slice(-2, None), chunk_size=chunk_size)(x), wanted)
+    assert pruned()
+
+
+def test_branches_that_join_again_are_not_all_followed():
+    def f(x):
+        y = w @ x
+        for _ in range(25):
+            y = y * y.cos()
+        return y
+
+    x, w = torch.randn(4).double(), torch.randn(WIDTH, 4).double()
+    assert_close(masked_jacrev(f, [3])(x), torch.autograd.functional.jacobian(f, x)[[3]])
+
+
+def test_relu_stops_an_infinite_cotangent(pruned):
+    def f(x):
+        return (w @ x).relu() ** 0.5
+
+    x, w = torch.randn(4).double(), torch.randn(WIDTH, 4).double()
+    assert_close(masked_jacrev(f, range(20))(x), torch.autograd.functional.jacobian(f, x)[:20])
+    assert pruned()
+
+
+def test_a_sparse_weight():
+    x, w = torch.randn(4, WIDTH), torch.randn(2, 4)
+    jacobian = masked_jacrev(lambda x: w.to_sparse() @ x, [3], chunk_size=1)
+    assert_close(jacobian(x), jacrev(lambda x: (w @ x)[:, [3]])(x))
 
 
 def test_a_cast_like_another_tensor():
@@ -166,53 +205,26 @@ def test_an_input_rewritten_after_the_head(pruned):
 
     x, w = torch.randn(4), torch.randn(WIDTH, 4)
     assert_close(masked_jacrev(f, [3])(x), jacrev(f)(x)[[3]])
-    assert not pruned()
+    assert pruned()
 
 
-def test_a_write_through_data(pruned):
-    x, w = torch.randn(4, requires_grad=True), torch.randn(WIDTH, 4)
-
-    def f():
-        y = w @ x
-        y.data.mul_(2)
-        return y
-
-    assert_close(call_and_choose(f, [3], False)[1], [f()[[3]]])
-    assert not pruned()
-
-
-def test_autocast_around_the_call_or_inside_f():
+def test_autocast_around_the_call_or_inside_f(pruned):
     x, w = torch.randn(4), torch.randn(WIDTH, 4)
     low = torch.autocast("cpu", torch.bfloat16)
 
     def head(x):
         return F.linear(x, w)
 
-    with slow_paths() as messages:
-        assert_close(low(masked_jacrev(head, [3]))(x), w[[3]].bfloat16().float())
-        assert not messages
-        assert_close(masked_jacrev(low(head), [3])(x), w[[3]].bfloat16().float())
-        assert "the head is not pruned" in messages[0]
-
-
-def test_values_and_aux(pruned):
-    x, w = torch.randn(3, 4), torch.randn(WIDTH, 4)
-
-    def selected(x):
-        return call_and_choose(lambda: ({"y": (y := x @ w.T)}, y), ([0, 2], [5, 7]), True)[1:]
-
-    values, _, logits = vjp(selected, x, has_aux=True)
-    assert_close(logits, x @ w.T)
-    assert_close(values, [logits[[0, 2], [5, 7]]])
+    for jacobian in (low(masked_jacrev(head, [3])), masked_jacrev(low(head), [3])):
+        assert_close(jacobian(x), w[[3]].bfloat16().float())
     assert pruned()
 
 
-def test_the_backward_pass_is_as_narrow_as_the_mask():
+def test_the_backward_pass_has_no_product_with_the_head():
     x, w = torch.randn(32), torch.randn(1000, 32)
     with FlopCounterMode(display=False) as counter:
-        masked_jacrev(lambda x: F.linear(x, w).tanh(), range(8))(x)
-    forward, narrow = 2 * w.numel(), 2 * 8 * 32
-    assert forward < counter.get_total_flops() <= forward + narrow + 8 * narrow
+        masked_jacrev(lambda x: F.linear(x[None], w).tanh(), range(8))(x)
+    assert counter.get_total_flops() == 2 * w.numel()  # the forward pass
 
 
 @pytest.mark.parametrize("before", [torch.positive, torch.tanh], ids=["logits", "tanh"])
@@ -239,22 +251,16 @@ def test_an_infinite_logit(pruned):
     assert pruned()
 
 
-def test_nothing_outlives_its_use():
-    w, seen = torch.randn(WIDTH, WIDTH), []
+def test_the_output_does_not_outlive_the_call():
+    w, seen = torch.randn(WIDTH, 4), []
 
     def f(x):
-        y = w @ x
+        y = (w @ x).sin()
         seen.append(weakref.ref(y))
-        y = w @ y.cumsum(0)
-        assert seen[0]() is None, "the recorder kept an activation alive"
-        raise KeyError("from f")
+        return y
 
-    with pytest.raises(KeyError, match="from f"):
-        masked_jacrev(f, [0])(torch.randn(WIDTH))
-    assert not has_torch_function((w,))
-    masked_jacrev(lambda x: w @ x, [0])(torch.randn(WIDTH))
-    gc.collect()
-    assert not any(type(item) is Recipe for item in gc.get_objects())
+    masked_jacrev(f, [0])(torch.randn(4))
+    assert seen[0]() is None
 
 
 def test_a_language_model(pruned):
@@ -294,16 +300,14 @@ def test_write_through_data_that_was_taken_before_the_head():
 
 COMPILED = {
     "linear": (lambda x, w, b: F.linear(x[0], w, b), True),
-    "scaled addmm": (UNPRUNABLE["scaled addmm"], True),
     **{name: (PRUNABLE[name], True) for name in ("matmul", "last token", "image", "activation")},
-    **{name: (PRUNABLE[name], False) for name in ("used twice", "scale of each row")},
-    **{name: (UNPRUNABLE[name], False) for name in ("softmax", "broadcast up", "written to")},
+    **{name: (PRUNABLE[name], True) for name in ("scaled addmm", "indexed tokens")},
+    **{name: (UNPRUNABLE[name], False) for name in ("softmax", "written to", "hook")},
 }
 
 
 @pytest.mark.parametrize("name", COMPILED)
 def test_compiled(name):
-    """Only `x` is differentiated, as that is when compiled code prunes."""
     f, prunes = COMPILED[name]
     xs, w, b = (torch.randn(shape).double() for shape in [(2, 3, 4), (WIDTH, 4), (WIDTH,)])
     w.requires_grad_()

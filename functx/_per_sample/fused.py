@@ -5,7 +5,7 @@ fused kernel into several passes over memory, or into a loop over the samples. E
 the arguments of the function that it stands for, and returns None if it does not apply.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.func import debug_unwrap
 
+from functx._torch.calls import tensors_in
 from functx._torch.unbatched import on_whole_batch
-from functx._torch.wrappers import is_batched, is_view, whole_batch
+from functx._torch.wrappers import is_batched, is_view
 
 _LARGE = 2**15  # entries of all samples, from which a pass over them takes longer than a rule
 
@@ -26,8 +27,8 @@ def _is_large(x: Any, *others: Tensor | None) -> bool:
     return not any(y is not None and debug_unwrap(y).requires_grad for y in (x, *others))
 
 
-def _have_one_type(x: Tensor, *others: Tensor | None) -> bool:
-    return all(y is None or y.dtype == x.dtype for y in others)
+def _have_one_type(x: Tensor, *others: Tensor) -> bool:
+    return all(y.dtype == x.dtype for y in others)
 
 
 def _plus_bias(product: Tensor, bias: Tensor) -> Tensor:
@@ -46,21 +47,10 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Tensor |
     return _plus_bias(torch.mm(mat1, mat2), input)
 
 
-def _layer_norm(
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    cudnn_enable: bool = True,
-) -> Tensor | None:
-    if not _have_one_type(input, weight, bias):
+def _layer_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    if not _have_one_type(input, *tensors_in(args, kwargs)):
         return None
-    varies = any(x is not None and (x.requires_grad or is_batched(x)) for x in (weight, bias))
-    if varies or not _is_large(input, weight, bias) or input.ndim < len(normalized_shape):
-        return F.layer_norm(input, normalized_shape, weight, bias, eps)
-    weight, bias = (None if x is None else whole_batch(x) for x in (weight, bias))
-    return on_whole_batch(lambda x: F.layer_norm(x, normalized_shape, weight, bias, eps), input)
+    return torch.layer_norm(input, *args, **kwargs)
 
 
 def _attention(

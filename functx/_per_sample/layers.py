@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -212,13 +213,15 @@ def _experts(node: Node, position: int, shape: tuple[int, ...], flipped: bool) -
     if x.ndim != 2 or len(x) == 0:
         return None
     starts = torch.cat([ends.new_zeros(1), ends[:-1]])
-    tokens = int((ends - starts).max())  # The shorter runs are padded with zeros.
+    tokens = int((ends - starts).max())  # The shorter runs are padded with a row of zeros.
     rows = starts[:, None] + torch.arange(tokens, device=x.device)
-    is_own, rows = (rows < ends[:, None])[..., None], rows.clamp(max=len(x) - 1)
+    rows = torch.where(rows < ends[:, None], rows, len(x))
 
     def factor(cotangents: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        sides = x[None], cotangents.reshape(count, len(x), shape[2])
-        forward, backward = (torch.where(is_own, side[:, rows], 0) for side in sides)
+        forward, backward = (
+            F.pad(side, (0, 0, 0, 1)).index_select(1, rows.flatten()).unflatten(1, rows.shape)
+            for side in (x[None], cotangents.reshape(count, len(x), shape[2]))
+        )
         return (backward, forward) if flipped else (forward, backward)
 
     height, width = shape[:0:-1] if flipped else shape[1:]

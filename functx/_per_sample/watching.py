@@ -20,13 +20,9 @@ from functx._torch.calls import tensors_in
 from functx._torch.constants import only_inlined
 from functx._torch.intercepting import handlers
 from functx._torch.questions import can_read_values
-from functx._torch.running import (
-    in_forward_ad,
-    in_transform,
-    outside_transforms,
-    running_transforms,
-)
+from functx._torch.running import in_forward_ad, in_transform, outside_transforms
 from functx._torch.saved import is_packing
+from functx._torch.unbatched import transform_count
 from functx._torch.wrappers import batch_levels, is_view, whole_batch
 
 _LOOKS = {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")}
@@ -166,7 +162,7 @@ class WatchingAll(Watching):
     def __init__(self, setting: Setting, expected: tuple[bool, ...]) -> None:
         super().__init__(setting)
         self.expected, self.taken = expected, list[bool]()
-        self.level = len(running_transforms()) + 1
+        self.level = transform_count() + 1
 
     def run(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rule = fused.EXACT.get(func) or fused.FIRST_ORDER.get(func)
@@ -179,7 +175,7 @@ class WatchingAll(Watching):
         """Not inside a transform of `f`'s own, nor inside a checkpoint, which watches operators."""
         if self.portable or in_forward_ad() or is_autocast(self.state.params[0].device):
             return False
-        return len(running_transforms()) == 2 and not handlers()
+        return transform_count() == 2 and not handlers()
 
     def write_outside(self, x: Tensor, args: tuple[Any, ...]) -> None:
         from_sample = any(self.level in batch_levels(value) for value in tensors_in(args))

@@ -15,6 +15,11 @@ from functx._torch.substituting import without_transforms
 from functx._torch.wrappers import batch_levels, whole_batch
 
 
+def transform_count() -> int:
+    """`len(running_transforms())`, for where that would take longer than the call it guards."""
+    return _functorch.get_dynamic_layer_stack_depth()
+
+
 def on_whole_batch(kernel: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """`kernel` of all the examples of `tensors` at once, with those along a new first dim.
 

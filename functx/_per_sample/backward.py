@@ -4,7 +4,9 @@ The backward pass stops at the results of the layers that are worth factoring, a
 other parameters.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -13,14 +15,16 @@ from torch.autograd.graph import GradientEdge, Node
 
 from functx._core.dtypes import accumulation_dtype
 from functx._core.modes import full_precision
+from functx._masked import Start, head_below, starts_below
 from functx._per_sample.layers import Consumers, Use, consumers_in, join, joined_size, uses_of
-from functx._torch.graph import leaf_of
+from functx._torch.graph import leaf_of, result_shape
 from functx._torch.products import over_first_dim
 
 NEVER = 2**62  # as the size from which to factor
+_PAIR_COST = 64  # of two tokens, relative to that of one entry of a head's result
 
-# From a cotangent of the outputs and whether it is the last, to the gradient at each target.
-Pull = Callable[[Tensor, bool], Sequence[Tensor | None]]
+# From a cotangent of each root and whether it is the last, to the gradient at each target.
+Pull = Callable[[list[Tensor], bool], Sequence[Tensor | None]]
 
 
 class Plan(NamedTuple):
@@ -29,13 +33,21 @@ class Plan(NamedTuple):
     factored: dict[int, list[Use]]
     opaque: list[int]  # matrices that `f` uses in a way that has no factors
     size: int  # how many numbers one sample's Jacobian will hold, at the most
+    starts: list[Start]  # of the backward pass, if it skips a wide last layer
 
 
 def make_plan(
     y: Tensor, params: Sequence[Tensor], smallest: int, consumers: Consumers | None = None
 ) -> Plan:
     """Factor the parameters whose Jacobians have more entries than their factors and `smallest`."""
-    rows, factored, opaque = y.numel(), {}, []
+    rows, factored, opaque, starts = y.numel(), {}, [], []
+    # Pruning a head makes a token of each output, and tokens cost their square.
+    head = head_below(y.grad_fn) if smallest < NEVER else None
+    if head and 0 < _PAIR_COST * rows**2 <= math.prod(result_shape(head)):
+        starts = starts_below(
+            y, torch.arange(rows, device=y.device), torch.ones(rows, device=y.device)
+        )
+        consumers = consumers_in(y, starts)
     sizes = [rows * x.numel() for x in params]
     matrices = [at for at, x in enumerate(params) if x.ndim > 1 and sizes[at] > smallest]
     if matrices and y.grad_fn is not None:
@@ -49,38 +61,48 @@ def make_plan(
                 opaque += [at] if params[at].numel() > max(params[at].shape) else []
             elif joined_size(uses, rows) < sizes[at]:
                 factored[at], sizes[at] = uses, joined_size(uses, rows)
-    return Plan(factored, opaque, sum(sizes) + rows**2)
+    return Plan(factored, opaque, sum(sizes) + rows**2, starts)
 
 
 def backward(
     y: Tensor,
     real: Tensor,
     params: Sequence[Tensor],
-    factored: dict[int, list[Use]],
+    plan: Plan,
     create_graph: bool,
     keep_graph: bool,
     vectorize: bool = True,
 ) -> list[list[Tensor]]:
     """The tensors of each parameter's block for one sample. `real` is `as_real(y)`."""
+    factored, starts = plan.factored, plan.starts
     targets: list[Tensor | GradientEdge] = []
     for at, x in enumerate(params):
-        targets += [GradientEdge(use.node, 0) for use in factored[at]] if at in factored else [x]
+        uses = factored.get(at, [])
+        nodes = [use.node for use in uses if not isinstance(use.node, Start)]
+        targets += [GradientEdge(node, 0) for node in nodes] if at in factored else [x]
+        starts = [start for start in starts if not any(start is use.node for use in uses)]
 
-    def pull(cotangent: Tensor, is_last: bool) -> Sequence[Tensor | None]:
+    def pull(cotangents: list[Tensor], is_last: bool) -> Sequence[Tensor | None]:
         return torch.autograd.grad(
-            real,
+            [start.tensor for start in starts] or [real],  # type: ignore[arg-type]
             targets,  # type: ignore[arg-type]
-            cotangent,
+            cotangents,
             retain_graph=keep_graph or not is_last,
             create_graph=create_graph,
             allow_unused=True,
         )
 
-    gradients = iter(_rows_of(y, real, pull, len(targets), vectorize))
+    gradients: Iterator[Tensor | None] = repeat(None)
+    if targets and (starts or not plan.starts):
+        gradients = iter(_rows_of(y, real, pull, len(targets), vectorize, starts))
+
+    def cotangents_of(use: Use) -> Tensor | None:
+        return use.node.values if isinstance(use.node, Start) else next(gradients)
+
     blocks = []
     for at in range(len(params)):
         if at in factored:  # A custom backward pass may send a layer None.
-            found = [(use, g) for use in factored[at] if (g := next(gradients)) is not None]
+            found = [(use, g) for use in factored[at] if (g := cotangents_of(use)) is not None]
             blocks.append(join([use for use, _ in found], [g for _, g in found], y.numel()))
         else:
             blocks.append(_as_block(next(gradients), y.numel(), params[at].numel()))
@@ -92,10 +114,10 @@ def accumulated(
 ) -> list[list[Tensor]]:
     """The same without factors, by `.backward()`. The `.grad` of `others` is left as it was."""
 
-    def pull(cotangent: Tensor, is_last: bool) -> list[Tensor | None]:
+    def pull(cotangents: list[Tensor], is_last: bool) -> list[Tensor | None]:
         for x in [*params, *others]:
             x.grad = None
-        real.backward(cotangent, retain_graph=not is_last)
+        real.backward(cotangents[0], retain_graph=not is_last)
         return [x.grad for x in params]
 
     before = [x.grad for x in others]
@@ -113,7 +135,7 @@ def as_real(y: Tensor) -> Tensor:
 
 
 def _rows_of(
-    y: Tensor, real: Tensor, pull: Pull, count: int, vectorize: bool
+    y: Tensor, real: Tensor, pull: Pull, count: int, vectorize: bool, starts: Sequence[Start] = ()
 ) -> Sequence[Tensor | None]:
     """The gradients of all entries of `y` at `count` targets, each with the O entries in front.
 
@@ -124,20 +146,21 @@ def _rows_of(
         return [None] * count
     reached: list[bool] = []
 
-    def tensors(cotangent: Tensor, is_last: bool = True) -> list[Tensor]:
-        gradients = pull(cotangent, is_last)
+    def tensors(cotangents: list[Tensor], is_last: bool = True) -> list[Tensor]:
+        gradients = pull(cotangents, is_last)
         reached[:] = [x is not None for x in gradients]
         return [x.to_dense() if x.is_sparse else x for x in gradients if x is not None]
 
     # The cotangents are not batched, so that the samples share what work they can.
     basis = torch.eye(size, dtype=real.dtype, device=real.device).view(size, *real.shape)
+    seeds = [start.dense() for start in starts] or [basis]
     with full_precision(real.device):
         if size == 1:
-            rows = tensors(basis[0])
+            rows = tensors([x[0] for x in seeds])
         elif vectorize:
-            rows = list(over_first_dim(lambda seeds: tensors(seeds[0]), [basis]))
+            rows = list(over_first_dim(tensors, seeds))
         else:
-            each = [tensors(basis[at], at == size - 1) for at in range(size)]
+            each = [tensors([x[at] for x in seeds], at == size - 1) for at in range(size)]
             rows = [torch.stack(own) for own in zip(*each, strict=True)]
     if y.is_complex():
         rows = [torch.complex(*x.to(accumulation_dtype(x.dtype)).chunk(2)) for x in rows]

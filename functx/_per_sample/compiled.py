@@ -66,7 +66,7 @@ class CompiledCall(Call):
 @torch.compiler.allow_in_graph
 def _blocks(y: Tensor, params: list[Tensor], smallest: int) -> list[list[Tensor]]:
     plan = make_plan(y, params, smallest)
-    return backward(y, as_real(y), params, plan.factored, create_graph=True, keep_graph=True)
+    return backward(y, as_real(y), params, plan, create_graph=True, keep_graph=True)
 
 
 class _Watching(PortableKernels):

@@ -14,11 +14,9 @@ from functx._core.checks import check_callable, describe
 from functx._core.chunking import check_chunk_size
 from functx._core.dtypes import is_inexact
 from functx._core.pytree import Skeleton, Tree
-from functx._masked import Mask, call_and_choose, check_mask, take
+from functx._masked import Mask, check_mask, choose, take
 from functx._per_sample import modules
 from functx._per_sample.inputs import Batch, widest
-
-_PAIR_COST = 64  # of two tokens, relative to that of one entry of the output
 
 
 class Job(NamedTuple):
@@ -126,12 +124,10 @@ def evaluate(
     if callable(mask):
         args, named = batch.arguments(sample)
         mask = mask(*args, **named)
-    chosen, values, aux = call_and_choose(run, mask, job.has_aux, _selects_entries(mask))
+    output, aux = split_aux(run(), job.has_aux)
+    chosen = choose(output, mask)
+    values = [take(choice.leaf, choice.positions) for choice in chosen.choices]
     _check_outputs(job, chosen, values)
-    for at, choice in enumerate(chosen.choices):
-        # Pruning a head makes a token of each selected entry, and tokens cost their square.
-        if _PAIR_COST * values[at].numel() ** 2 > choice.leaf.numel():
-            values[at] = take(choice.leaf, choice.positions)
 
     leaves, aux_skeleton = pytree.flatten(aux)
     outputs = Outputs(
@@ -143,13 +139,6 @@ def evaluate(
     )
     y = values[0] if len(values) == 1 else torch.cat([x.flatten() for x in values])
     return y, [leaf for leaf in leaves if isinstance(leaf, Tensor)], outputs
-
-
-def _selects_entries(mask: Mask) -> bool:
-    """False if `mask` only picks whole outputs, which leaves no head to prune."""
-    if isinstance(mask, Mapping):
-        return any(_selects_entries(own) for own in mask.values())
-    return mask is not None and mask is not ...
 
 
 def _loss_in(output: Any) -> Tensor:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from functx._masked import Start
 from functx._patches import unfold
 from functx._per_sample.blocks import cat
 from functx._torch.graph import (
@@ -30,13 +31,13 @@ from functx._torch.questions import is_eager
 from functx._torch.wrappers import is_batched
 
 # For each node, the nodes that take its result, and as which argument. None is the caller.
-Consumers: TypeAlias = dict[Node, list[tuple[Node | None, int]]]
+Consumers: TypeAlias = dict[Node, list[tuple[Node | Start | None, int]]]
 
 
 class Use(NamedTuple):
     """One layer's term in the Jacobian of its weight."""
 
-    node: Node
+    node: Node | Start
     weight_shape: tuple[int, int, int]  # G, M, N
     tokens: int
     # From the cotangents of the node's result and their number O, to the factors less B.
@@ -45,10 +46,13 @@ class Use(NamedTuple):
     is_lookup: bool = False
 
 
-def consumers_in(y: Tensor) -> Consumers:
-    """The graph of `y`, with its edges reversed."""
-    consumers: Consumers = defaultdict(list, {} if y.grad_fn is None else {y.grad_fn: [(None, 0)]})
-    for node in nodes_below([y.grad_fn]):
+def consumers_in(y: Tensor, starts: Sequence[Start] = ()) -> Consumers:
+    """The graph of `y`, or its part below `starts`, with its edges reversed."""
+    consumers: Consumers = defaultdict(list)
+    for root, consumer in [(start.node, start) for start in starts] or [(y.grad_fn, None)]:
+        if root is not None:
+            consumers[root].append((consumer, 0))
+    for node in nodes_below(list(consumers)):
         for position, (source, _) in enumerate(node.next_functions):
             if source is not None:
                 consumers[source].append((node, position))
@@ -69,7 +73,9 @@ def uses_of(
         if node is None:
             return None
         found = None
-        if (
+        if isinstance(node, Start):
+            found = _pruned_head(node, flipped)
+        elif (
             use := _LAYERS.get(operation_of(node), _product)(node, position, shape, flipped)
         ) is not None:
             found = [use]
@@ -203,6 +209,19 @@ def _lookup(node: Node, position: int, shape: tuple[int, ...], flipped: bool) ->
         return rows, backward
 
     return Use(node, (1, shape[0], shape[1]), tokens, factor, False, is_lookup=True)
+
+
+def _pruned_head(start: Start, flipped: bool) -> list[Use] | None:
+    """Each output reaches one row of the weight, as a token of a lookup would."""
+    shape, tokens = start.shape[::-1] if flipped else start.shape, len(start.rows)
+    if start.transposed != flipped or shape[1:] != start.values.shape[1:]:
+        return None
+
+    def factor(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        own = torch.eye(count, dtype=torch.bool, device=values.device)[:, None, :, None]
+        return start.rows.reshape(1, 1, tokens, 1), torch.where(own, values, 0)
+
+    return [Use(start, (1, shape[0], shape[1]), tokens, factor, False, is_lookup=True)]
 
 
 def _experts(node: Node, position: int, shape: tuple[int, ...], flipped: bool) -> Use | None:

@@ -64,7 +64,7 @@ class Passes(Call):
         plan = self._plan(batch, y, tracked, outputs, mode, may_factor=not mode.saw_hook)
         recording = torch.is_grad_enabled()  # for outer transforms only
         vectorize = isinstance(mode, WatchingAll)
-        blocks = backward(y, real, tracked, plan.factored, recording, False, vectorize)
+        blocks = backward(y, real, tracked, plan, recording, False, vectorize)
         return Pass(blocks, values, aux, outputs)
 
     def _under_autograd(self, batch: Batch, sample: Sequence[Tensor], mode: WatchingOne) -> Pass:
@@ -101,7 +101,7 @@ class Passes(Call):
             if reentrant:
                 blocks = accumulated(y, real, tracked, others)
             else:
-                blocks = backward(y, real, tracked, plan.factored, recording, recording, False)
+                blocks = backward(y, real, tracked, plan, recording, recording, False)
             values, *aux = [x.clone() for x in (y, *aux)]  # A copy holds no graph and no state.
         return Pass(blocks, values, aux, outputs)
 

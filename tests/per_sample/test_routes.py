@@ -193,11 +193,13 @@ def test_checkpointing_of_the_modules_own_parameters_stays_differentiable():
     assert_close(got, torch.autograd.grad(norms.sum(), module.first.weight))
 
 
-def test_functx_checkpoint_needs_no_loop():
-    module, x = Checkpointed("functx").double(), randn(3, 4)
-    J = jacobian(module)(params_of(module), x)
-    module.how = None
-    assert_close(J, looped_jacobian(module, params_of(module), (x,)))
+def test_functx_checkpoint_needs_no_loop_and_works_in_one():
+    module, x = Checkpointed(None).double(), randn(3, 4)
+    wanted = looped_jacobian(module, params_of(module), (x,))
+    module.how = "functx"
+    assert_close(jacobian(module)(params_of(module), x), wanted)
+    with one_at_a_time():
+        assert_close(jacobian(without_vmap(module))(params_of(module), x), wanted)
 
 
 def test_a_compiled_submodule():

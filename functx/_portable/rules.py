@@ -19,7 +19,7 @@ from torch.compiler import is_compiling
 from functx._core.dtypes import accumulation_dtype, cast, is_inexact
 from functx._core.modes import full_precision
 from functx._torch.constants import in_forward_pass
-from functx._torch.questions import may_be_differentiated
+from functx._torch.questions import anywhere, can_read_values, may_be_differentiated
 from functx._torch.running import in_transform
 from functx._torch.spellings import body_of, spellings
 from functx._torch.wrappers import derivatives_of, is_batched
@@ -157,6 +157,8 @@ def _with_derivatives(value: Tensor, spelled: Tensor) -> Tensor:
     # The tangent of a scalar times a Python float is float64, which only a real cast puts right.
     spelled = spelled.to(value.dtype, copy=spelled.ndim == 0).reshape(value.shape)
     fixed = spelled.detach()
+    if fixed.is_cpu and can_read_values(fixed) and not anywhere(~fixed.sum().isfinite()):
+        return value - (fixed - spelled)  # The masks below cost more than most rules.
     same_infinity = (fixed == value) & fixed.isinf()
     moving = torch.where(fixed.isfinite(), value - (fixed - spelled), value)
     return torch.where(same_infinity | (fixed.isnan() & value.isnan()), spelled, moving)

@@ -22,6 +22,7 @@ from functx._portable import PortableKernels
 from functx._torch.calls import Calls, function_modes, map_tensors, tensors_in, under_only, unseen
 from functx._torch.modules import before_each_module, buffer_table
 from functx._torch.operators import Operator
+from functx._torch.running import in_transform
 from functx._torch.settings import eager_stance
 from functx._torch.substituting import address_of, are_of_vmap, batched_like, substitute_of
 from functx._torch.trees import torch_pytree
@@ -168,9 +169,13 @@ def _kinds(drawn: list[Draw]) -> list[tuple[str, torch.device]]:
 
 
 def _lasting_modes() -> list[TorchFunctionMode]:
-    """The function modes that decide what `f` computes. functx's others only watch it."""
+    """The function modes that decide what `f` computes. functx's others only watch it.
+
+    A subclass of `PortableKernels` may keep a kernel that will do for the running transforms only.
+    Under plain autograd the second run must keep it too, to build the same graph.
+    """
     return [
-        PortableKernels() if isinstance(mode, PortableKernels) else mode
+        PortableKernels() if isinstance(mode, PortableKernels) and in_transform() else mode
         for mode in function_modes()
         if isinstance(mode, PortableKernels) or not type(mode).__module__.startswith("functx.")
     ]

@@ -7,12 +7,15 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from functx._torch.constants import only_inlined
 
 CallHandler: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
+_COND = torch.ops.higher_order.cond
 _SEQUENCES, _SCALARS = (tuple, list), {int, float, bool, str, type(None)}
 
 
@@ -31,6 +34,11 @@ class Calls(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        # `torch.cond` hides its branches, and uncompiled it fails. Here it is a plain `if`.
+        if func is _COND and not (is_dynamo_compiling() or _functorch.is_batchedtensor(args[0])):
+            condition, if_true, if_false, operands = args
+            with self:
+                return (if_true if condition else if_false)(*operands)
         return self.handler(func, args, kwargs or {})
 
 

@@ -157,6 +157,20 @@ def test_per_sample_with_state(in_a_loop):
     assert_close(job(checkpoint), job(lambda f: f))
 
 
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.parametrize("inside", [lambda f: f, functx.transformable])
+def test_per_sample_in_a_loop_through_a_mended_operator(inside):
+    def job(wrap):
+        model = network(lambda f: wrap(inside(f)))
+
+        def loss(params, x):
+            return x[0].item() * functional_call(model, params, (x,)).sin().sum()
+
+        return functx.per_sample_norms(loss)(functx.params_of(model), double(3, 4))
+
+    assert_close(job(checkpoint), job(lambda f: f))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", ["masked_jacrev", "sparse_jacobian", "sparse_hessian"])
 def test_torch_s_checkpoint_is_answered_with_this_one(name, reentrant):

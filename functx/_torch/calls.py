@@ -3,15 +3,16 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from functx._torch.constants import only_inlined
+from functx._torch.trees import torch_pytree
 
 CallHandler: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -34,12 +35,22 @@ class Calls(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        # `torch.cond` hides its branches, and uncompiled it fails. Here it is a plain `if`.
-        if func is _COND and not (is_dynamo_compiling() or _functorch.is_batchedtensor(args[0])):
-            condition, if_true, if_false, operands = args
-            with self:
-                return (if_true if condition else if_false)(*operands)
-        return self.handler(func, args, kwargs or {})
+        if func is not _COND:
+            return self.handler(func, args, kwargs or {})
+        if is_dynamo_compiling():
+            return func(*args)  # The graph that is made of it comes here again.
+        with self:
+            return _branch(*args)
+
+
+def _branch(condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    """`torch.cond`, whose own operator hides the branches from a mode, and fails uncompiled."""
+    condition = torch.as_tensor(condition).reshape(()).bool()
+    if (flags := torch.func.debug_unwrap(condition)).numel() == 1:
+        return (if_true if flags else if_false)(*operands)
+    return torch_pytree.tree_map(
+        partial(torch.where, condition), if_true(*operands), if_false(*operands)
+    )
 
 
 def tensors_in(*values: Any) -> list[Tensor]:

@@ -67,6 +67,8 @@ class Run:
 
     def peel(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
         """The wrappers that transforms inside the run have put on `x`, and what is under them."""
+        if ENDED < level_of(x) <= self.level:
+            return [], x
         layers = unwrappings(x)
         inner = [ENDED, *range(self.level + 1, len(running_transforms()) + 1)]
         # The level of a tensor that an earlier run has read is not that of a running transform.

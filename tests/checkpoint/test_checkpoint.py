@@ -561,6 +561,25 @@ def test_what_cannot_run_again_is_exact_and_logged(gradient, reason, make):
     assert reason in messages[0]
 
 
+@pytest.mark.parametrize("stack", [backward, grad, lambda f: grad(total(vmap(f)))])
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+def test_cond_is_a_branch(stack):
+    def loss(cond, wrap):
+        def f(x):
+            w = x.flip(0)
+            branches = lambda x: (x * w).sin(), lambda x: x.cos()
+            return wrap(lambda x: cond(x.sum() > 0, *branches, (x,)).sin())(x).sum()
+
+        return f
+
+    def where(condition, if_true, if_false, operands):
+        return torch.where(condition, if_true(*operands), if_false(*operands))
+
+    for x in (double(2, 3).abs(), double(2, 3).abs() * torch.tensor([[1], [-9]])):
+        got = stack(loss(torch.cond, checkpoint))(x)
+        assert_close(got, stack(loss(where, lambda f: f))(x))
+
+
 def test_a_lazy_module_is_initialised_by_the_first_call():
     block, x = nn.LazyLinear(2), torch.ones(3)
     assert_close(backward(total(checkpoint(block)))(x), backward(total(block))(x))

@@ -38,7 +38,8 @@ def without_own_tangent(x: Tensor) -> Tensor:
 def inlined_function_with_jvp() -> str | None:
     """The name of the Function with a `jvp` whose `forward` the compiler is tracing, if any.
 
-    Where no argument shows `requires_grad`, it traces that as a plain function, and tells no mode.
+    Where no argument shows `requires_grad`, torch 2.11 and 2.13 trace that as a plain function, and
+    tell no mode.
     """
     from torch._dynamo.variables.misc import AutogradFunctionVariable
 

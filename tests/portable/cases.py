@@ -101,7 +101,6 @@ CASES = {
     "lu_solve, plain": (linalg.lu_solve, regular(3, 3), PIVOTS, free(3, 2)),
     "old lu_solve": (torch.lu_solve, free(3, 2), regular(3, 3), PIVOTS),
     "triangular_solve": (torch.triangular_solve, free(2, 3, 2), regular(3, 3), True, True),
-    "cholesky": (lambda A: torch.cholesky(A @ A.T, True), regular(3, 3)),
     "cholesky_inverse": (lambda L: torch.cholesky_inverse(L.tril() / 3), regular(3, 3)),
     "householder_product": (linalg.householder_product, free(3, 2), free(2)),
     "orgqr": (torch.orgqr, free(3, 2), free(2)),
@@ -181,3 +180,11 @@ CASES = {
 if hasattr(F, "linear_cross_entropy"):
     _chunked = partial(F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions())
     CASES["linear_cross_entropy"] = (_chunked, free(2, 3), free(4, 3), ids([3, 0]))
+
+if hasattr(aten, "cholesky"):
+    CASES["cholesky"] = (lambda A: torch.cholesky(A @ A.T, True), regular(3, 3))
+if hasattr(aten, "linalg_polar"):
+    CASES["polar"] = (aten.linalg_polar, regular(2, 2, 2))
+    CASES["polar, tall"] = (aten.linalg_polar, free(3, 2))
+if hasattr(aten, "linalg_matrix_sqrth"):
+    CASES["square root"] = (lambda A: linalg.matrix_sqrth(A @ A.T), regular(3, 3))

@@ -137,5 +137,5 @@ def test_the_compiler_keeps_a_jvp_rule_or_names_it(backend):
         torch.compiler.reset()
         assert torch.compile(f, backend=backend)(x) == 12
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match=r"would ignore Cube\.jvp"):
+    with pytest.raises(RuntimeError, match=r"would ignore Cube\.jvp|Unsupported custom jvp"):
         torch.compile(first, backend=backend, fullgraph=True)(x)

@@ -182,3 +182,11 @@ def test_as_strided_does_not_mix_the_examples_of_a_vmap():
     assert_close(vmap(transformable(windows))(xs, step=None, prepare=Tensor.detach), wanted)
     with pytest.raises(ValueError, match="as_strided would mix"):
         vmap(transformable(windows))(xs, prepare=Tensor.detach)
+
+
+@pytest.mark.skipif(not hasattr(torch.linalg, "matrix_sqrth"), reason="this torch lacks it")
+@pytest.mark.parametrize("eigenvalues", [[1, 1, 1], [1e-14, 1, 1e14]])
+def test_square_root_at_equal_and_at_far_apart_eigenvalues(eigenvalues):
+    L = torch.tensor(eigenvalues, dtype=torch.float64)
+    f = transformable(lambda t: torch.linalg.matrix_sqrth((L * t).diag()).diagonal())
+    assert_close(jacfwd(jacfwd(f))(L.new_ones(())) / L.sqrt(), torch.full_like(L, -1 / 4))

@@ -11,6 +11,7 @@ from functx._portable.operators import (  # noqa: F401
     losses,
     normalization,
     norms,
+    polar,
     recurrent,
     scans,
     shapes,

@@ -40,18 +40,12 @@ def make_plan(
     y: Tensor, params: Sequence[Tensor], smallest: int, consumers: Consumers | None = None
 ) -> Plan:
     """Factor the parameters whose Jacobians have more entries than their factors and `smallest`."""
-    rows, factored, opaque, starts = y.numel(), {}, [], []
-    # Pruning a head makes a token of each output, and tokens cost their square.
-    head = head_below(y.grad_fn) if smallest < NEVER else None
-    if head and 0 < _PAIR_COST * rows**2 <= math.prod(result_shape(head)):
-        starts = starts_below(
-            y, torch.arange(rows, device=y.device), torch.ones(rows, device=y.device)
-        )
-        consumers = consumers_in(y, starts)
+    rows, factored, opaque = y.numel(), {}, []
+    starts = _starts_below_head(y) if smallest < NEVER else []
     sizes = [rows * x.numel() for x in params]
     matrices = [at for at, x in enumerate(params) if x.ndim > 1 and sizes[at] > smallest]
     if matrices and y.grad_fn is not None:
-        consumers = consumers or consumers_in(y)
+        consumers = consumers if consumers and not starts else consumers_in(y, starts)
         nodes: dict[int, Node] = {id(leaf_of(node)): node for node in consumers}
         for at in matrices:
             source = params[at].grad_fn or nodes.get(id(params[at]))
@@ -64,6 +58,14 @@ def make_plan(
     return Plan(factored, opaque, sum(sizes) + rows**2, starts)
 
 
+def _starts_below_head(y: Tensor) -> list[Start]:
+    """Pruning a head makes a token of each output, and tokens cost their square."""
+    head, rows = head_below(y.grad_fn), y.numel()
+    if head is None or not 0 < _PAIR_COST * rows**2 <= math.prod(result_shape(head)):
+        return []
+    return starts_below(y, torch.arange(rows, device=y.device), torch.ones(rows, device=y.device))
+
+
 def backward(
     y: Tensor,
     real: Tensor,
@@ -74,13 +76,15 @@ def backward(
     vectorize: bool = True,
 ) -> list[list[Tensor]]:
     """The tensors of each parameter's block for one sample. `real` is `as_real(y)`."""
-    factored, starts = plan.factored, plan.starts
     targets: list[Tensor | GradientEdge] = []
+    starts = plan.starts
     for at, x in enumerate(params):
-        uses = factored.get(at, [])
-        nodes = [use.node for use in uses if not isinstance(use.node, Start)]
-        targets += [GradientEdge(node, 0) for node in nodes] if at in factored else [x]
-        starts = [start for start in starts if not any(start is use.node for use in uses)]
+        for node in [use.node for use in plan.factored.get(at, [])]:
+            if isinstance(node, Start):  # It is a factor already.
+                starts = [start for start in starts if start is not node]
+            else:
+                targets.append(GradientEdge(node, 0))
+        targets += [] if at in plan.factored else [x]
 
     def pull(cotangents: list[Tensor], is_last: bool) -> Sequence[Tensor | None]:
         return torch.autograd.grad(
@@ -101,8 +105,8 @@ def backward(
 
     blocks = []
     for at in range(len(params)):
-        if at in factored:  # A custom backward pass may send a layer None.
-            found = [(use, g) for use in factored[at] if (g := cotangents_of(use)) is not None]
+        if uses := plan.factored.get(at):  # A custom backward pass may send a layer None.
+            found = [(use, g) for use in uses if (g := cotangents_of(use)) is not None]
             blocks.append(join([use for use, _ in found], [g for _, g in found], y.numel()))
         else:
             blocks.append(_as_block(next(gradients), y.numel(), params[at].numel()))

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
+from functx._core import pytree
 from functx._core.chunking import chunked
 from functx._core.memory import check_fits
 from functx._core.modes import is_autocast
@@ -15,7 +17,7 @@ from functx._per_sample import modules
 from functx._per_sample.blocks import cat, from_tensors
 from functx._per_sample.inputs import Batch, as_params
 from functx._per_sample.jacobian import SampleJacobian
-from functx._per_sample.job import Job, Outputs
+from functx._per_sample.job import Job, Outputs, kept, masked
 from functx._per_sample.layout import Layout
 from functx._torch.modules import named_layers
 from functx._torch.products import over_first_dim
@@ -45,7 +47,6 @@ class Piece(NamedTuple):
     rows: Rows
     jacobian: SampleJacobian
     values: Tensor
-    outputs: Outputs
 
 
 class Mapped(NamedTuple):
@@ -105,7 +106,7 @@ class Call:
                 done.outputs.check_like(seen[0])
             else:
                 seen.append(done.outputs)
-            results.append(consume(Piece(rows, self._jacobian(done), done.values, done.outputs)))
+            results.append(consume(Piece(rows, self._jacobian(done), done.values)))
             auxes.append(done.aux)
             rows_of_pieces.append(rows)
 
@@ -117,6 +118,28 @@ class Call:
             for chunk in chunks:
                 self.run(source, chunk, deliver)
         return Mapped(results, order_of(rows_of_pieces), seen[0], auxes)
+
+    def evaluate(
+        self, tracked: Sequence[Tensor], batch: Batch, sample: Sequence[Tensor], mode: Any
+    ) -> tuple[Tensor, list[Tensor], Outputs]:
+        """Run `f` in `mode` on one sample of `batch`, and mask its result."""
+        job, mask, params = self.job, self.job.mask, pytree.unflatten(self.params.skeleton, tracked)
+        if callable(mask):
+            args, named = batch.arguments(sample)
+            mask = mask(*args, **named)
+        batched = modules.adds_batch_dim(job.f)
+        with mode:
+            own = [(x.unsqueeze(0) if batched else x).clone() for x in sample]  # `f` may write.
+            args, named = batch.arguments(own)
+            if isinstance(job.f, nn.Module):
+                swapped = {name: params[key] for name, key in self.names.items()}
+                result = functional_call(job.f, swapped, args, named, tie_weights=False)
+            else:
+                result = job.f(params, *args, **named)
+        output, aux = kept(job, result, mask)
+        if batched:
+            output, aux = pytree.tree_map(modules.without_batch_dim, (output, aux))
+        return masked(job, output, aux, mask)
 
     def vmapped(self, of_sample: Callable[[list[Tensor]], Pass], batch: Batch) -> Pass:
         """`vmap(of_sample)` of `batch`."""

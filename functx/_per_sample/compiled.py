@@ -7,18 +7,17 @@ An error that is raised here ends the trace. The call then runs eagerly, unless 
 """
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.func import vjp
 
-from functx._core import pytree
 from functx._core.pytree import Tree
 from functx._per_sample.backward import NEVER, as_real, backward, make_plan
 from functx._per_sample.call import Call, Pass, Rows
 from functx._per_sample.inputs import Batch
-from functx._per_sample.job import Job, evaluate
+from functx._per_sample.job import Job
 from functx._portable import PortableKernels
 from functx._torch.constants import only_inlined
 from functx._torch.modules import buffer_table
@@ -49,8 +48,7 @@ class CompiledCall(Call):
         seen, mode = [], _Watching()
 
         def forward(*tracked: Tensor) -> tuple[Tensor, Any]:
-            params = pytree.unflatten(self.params.skeleton, tracked)
-            y, aux, outputs = evaluate(self.job, params, self.names, batch, sample, mode)
+            y, aux, outputs = self.evaluate(tracked, batch, sample, mode)
             seen.append(outputs)
             smallest = NEVER if mode.saw_hook else self.smallest(batch)
             return y, (_blocks(y, list(tracked), smallest), aux)
@@ -75,9 +73,6 @@ class _Watching(PortableKernels):
     def __init__(self) -> None:
         super().__init__()
         self.saw_hook = self.saw_out = False
-
-    def owning(self, sample: list[Tensor]) -> Self:
-        return self
 
     @only_inlined
     def __torch_function__(

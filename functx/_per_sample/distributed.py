@@ -27,7 +27,7 @@ _ERRORS = (TypeError, ValueError, IndexError)
 class Message(NamedTuple):
     """One rank's samples, and what all ranks must agree on."""
 
-    samples: Batch
+    samples: list[Tensor]
     shared: dict[str, Any]
 
     @staticmethod
@@ -43,11 +43,10 @@ class Message(NamedTuple):
         with outside_transforms():
             copies = [leaf.to("cpu", copy=True) for leaf in leaves[:count]]
             checksums = [_checksum(leaf) for leaf in leaves[count:]]
-        named = dict(
-            zip(map(pytree.dotted, pytree.paths(params.skeleton)), checksums, strict=False)
-        )
-        shared = {"params": named, "the structure of the batch": samples[1:], **options}
-        return Message(samples.holding(copies), shared)
+        names = map(pytree.dotted, pytree.paths(params.skeleton))
+        shared = {"params": dict(zip(names, checksums, strict=True)), **options}
+        shared["the structure of the batch"] = pytree.flatten(samples.join(range(count)))
+        return Message(copies, shared)
 
 
 def check_group(group: object) -> None:
@@ -79,7 +78,7 @@ def exchange(message: Message, own: Batch, group: Any) -> list[Batch]:
                 )
     parts = []
     for other, _ in messages:
-        pairs = zip(other.tensors, own.tensors, strict=True)
+        pairs = zip(other, own.tensors, strict=True)
         parts.append(own.holding([x.to(like.device) for x, like in pairs]))
     parts[dist.get_rank(group)] = own
     return parts

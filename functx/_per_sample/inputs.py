@@ -1,38 +1,36 @@
 """Checking the parameters and the batch, and taking them apart."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from functx._core import pytree
+from functx._core.arguments import split_tensors
 from functx._core.checks import as_tensor, describe
-from functx._core.pytree import Flat, Skeleton, Tree
+from functx._core.pytree import Flat, Tree
 
 
 class Batch(NamedTuple):
     """The arguments that hold the samples, taken apart."""
 
     tensors: list[Tensor]
-    constants: list[Any]  # for each leaf of the skeleton, or None where it is a tensor
-    skeleton: Skeleton  # of the arguments by position and name, in one dict
+    join: Callable[[Sequence[Any]], Tree]  # puts them in a dict, by position and by name
 
     @property
     def size(self) -> int:
         return self.tensors[0].shape[0]
 
     def holding(self, tensors: Sequence[Tensor]) -> "Batch":
-        return Batch(list(tensors), self.constants, self.skeleton)
+        return Batch(list(tensors), self.join)
 
     def part(self, rows: slice | list[int]) -> "Batch":
         return self.holding([x[rows] for x in self.tensors])
 
     def arguments(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and the named arguments, with `tensors` in the place of this batch's."""
-        rest = list(tensors[::-1])
-        leaves = [rest.pop() if x is None else x for x in self.constants]
-        every = pytree.unflatten(self.skeleton, leaves)
+        every = self.join(tensors)
         args = tuple([x for key, x in every.items() if isinstance(key, int)])
         return args, {key: x for key, x in every.items() if isinstance(key, str)}
 
@@ -50,31 +48,26 @@ def as_batch(
         for key, x in [*enumerate(args), *named.items()]
     }
     leaves, skeleton = pytree.flatten(every)
-    constants = [leaf if isinstance(leaf, bool | str) else None for leaf in leaves]
-    tensors: list[Tensor] = []
-    first = 0
-    for at, leaf in enumerate(leaves):
-        if constants[at] is not None:
-            continue
-        if not isinstance(leaf, Tensor) and hasattr(leaf, "__array__"):
-            leaf = converted(leaf)
+    leaves = [
+        x if isinstance(x, Tensor) or not hasattr(x, "__array__") else converted(x) for x in leaves
+    ]
+    positions = [at for at, leaf in enumerate(leaves) if not isinstance(leaf, bool | str)]
+    if not positions:
+        raise TypeError(f"{name} holds no tensor; pass the samples after params, along dim 0")
+    for at in positions:
+        leaf, first = leaves[at], leaves[positions[0]]
         if not isinstance(leaf, Tensor) or leaf.ndim == 0:
             raise TypeError(
                 f"{pytree.leaf_name(name, skeleton, at)} must be a tensor with the samples along "
                 f"dim 0, got {describe(leaf)}; let f close over whatever all samples share"
             )
-        if not tensors:
-            first = at
-        elif leaf.shape[0] != tensors[0].shape[0]:
+        if leaf.shape[0] != first.shape[0]:
             raise ValueError(
                 f"{pytree.leaf_name(name, skeleton, at)} holds {leaf.shape[0]} samples and "
-                f"{pytree.leaf_name(name, skeleton, first)} holds {tensors[0].shape[0]}; give them "
-                "one length along dim 0, or let f close over whatever all samples share"
+                f"{pytree.leaf_name(name, skeleton, positions[0])} holds {first.shape[0]}; give "
+                "them one length along dim 0, or let f close over whatever all samples share"
             )
-        tensors.append(leaf)
-    if not tensors:
-        raise TypeError(f"{name} holds no tensor; pass the samples after params, along dim 0")
-    return Batch(tensors, constants, skeleton)
+    return Batch(*split_tensors(pytree.unflatten(skeleton, leaves)))
 
 
 def as_params(params: Tree, f: object) -> Flat:

@@ -6,17 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from functx._core import pytree
-from functx._core.arguments import split_aux
+from functx._core.arguments import split_aux, split_tensors
 from functx._core.checks import check_callable, describe
 from functx._core.chunking import check_chunk_size
 from functx._core.dtypes import is_inexact
 from functx._core.pytree import Skeleton, Tree
 from functx._masked import Mask, check_mask, choose, take
 from functx._per_sample import modules
-from functx._per_sample.inputs import Batch, widest
+from functx._per_sample.inputs import widest
 
 
 class Job(NamedTuple):
@@ -53,8 +52,8 @@ class Outputs(NamedTuple):
     shapes: list[tuple[int, ...]]
     are_complex: list[bool]
     skeleton: Skeleton
-    aux_skeleton: Skeleton
-    aux_constants: list[Any]  # for each leaf of aux, or None where it is a tensor
+    aux_count: int  # of tensors
+    aux: Callable[[Sequence[Any]], Tree]  # puts tensors in their places
 
     @property
     def rows(self) -> int:
@@ -70,75 +69,43 @@ class Outputs(NamedTuple):
         dtype = widest(leaves)
         return torch.promote_types(dtype, torch.complex64) if any(self.are_complex) else dtype
 
-    def aux(self, tensors: Sequence[Tensor]) -> Tree:
-        """The aux that holds `tensors`."""
-        rest = list(tensors[::-1])
-        leaves = [rest.pop() if x is None else x for x in self.aux_constants]
-        return pytree.unflatten(self.aux_skeleton, leaves)
-
     def check_like(self, first: "Outputs") -> None:
         """Refuse outputs that cannot be stacked with those of the first sample."""
-        if list(self[:4]) != list(first[:4]):  # torch 2.11 cannot trace the bare comparison.
+        aux = [pytree.flatten(x.aux([None] * x.aux_count)) for x in (self, first)]
+        if [*self[:4], aux[0].skeleton] != [*first[:4], aux[1].skeleton]:
             raise ValueError(
                 "f and mask must give equally many outputs, of one type and in one structure and "
                 f"key order, for every sample, got the shapes {first.shapes} and {self.shapes}; "
                 "pass indices padded to one length, or group the samples by count"
             )
-        for ours, theirs in zip(self.aux_constants, first.aux_constants, strict=True):
-            comparable = ours is None or isinstance(ours, int | float | complex | str)
-            if comparable and repr(ours) != repr(theirs):
+        for ours, theirs in zip(aux[0].leaves, aux[1].leaves, strict=True):
+            if isinstance(ours, int | float | complex | str) and repr(ours) != repr(theirs):
                 raise ValueError(
                     f"aux holds {describe(theirs)} for one sample and {describe(ours)} for "
                     "another; return it as a tensor, so that it can be stacked"
                 )
 
 
-def evaluate(
-    job: Job, params: Tree, names: dict[str, str], batch: Batch, sample: Sequence[Tensor], mode: Any
-) -> tuple[Tensor, list[Tensor], Outputs]:
-    """Run `f` in `mode`. Gives the masked outputs in one tensor, and the tensors of aux.
+def kept(job: Job, result: Any, mask: Mask) -> tuple[Tree, Tree]:
+    """The output and the aux in what `f` returned, less the unused entries of a mapping."""
+    output, aux = split_aux(result, job.has_aux)
+    if job.of_loss:
+        output = _loss_in(output)
+    elif isinstance(mask, Mapping) and isinstance(output, Mapping) and set(mask) <= set(output):
+        output = {key: x for key, x in output.items() if key in mask}
+    return output, aux
 
-    If `f` is a module, `names` say which key of `params` replaces which of its tensors.
-    """
 
-    def run() -> Tree:
-        batched = modules.adds_batch_dim(job.f)
-        own = [(x.unsqueeze(0) if batched else x).clone() for x in sample]  # `f` may write to it.
-        args, named = batch.arguments(own)
-        with mode.owning(own):
-            if not isinstance(job.f, nn.Module):
-                return keep(job.f(params, *args, **named))
-            swapped = {name: params[key] for name, key in names.items()}
-            result = keep(functional_call(job.f, swapped, args, named, tie_weights=False))
-        return pytree.tree_map(modules.without_batch_dim, result) if batched else result
-
-    def keep(result: Any) -> Any:
-        output, aux = split_aux(result, job.has_aux)
-        if job.of_loss:
-            output = _loss_in(output)
-        elif isinstance(mask, Mapping) and isinstance(output, Mapping) and set(mask) <= set(output):
-            output = {key: x for key, x in output.items() if key in mask}
-        return (output, aux) if job.has_aux else output
-
-    mask = job.mask
-    if callable(mask):
-        args, named = batch.arguments(sample)
-        mask = mask(*args, **named)
-    output, aux = split_aux(run(), job.has_aux)
+def masked(job: Job, output: Tree, aux: Tree, mask: Mask) -> tuple[Tensor, list[Tensor], Outputs]:
+    """The masked outputs in one tensor, the tensors of aux, and how to put both back."""
     chosen = choose(output, mask)
     values = [take(choice.leaf, choice.positions) for choice in chosen.choices]
     _check_outputs(job, chosen, values)
-
-    leaves, aux_skeleton = pytree.flatten(aux)
-    outputs = Outputs(
-        [tuple(x.shape) for x in values],
-        [x.is_complex() for x in values],
-        pytree.flatten(chosen.tree(values)).skeleton,
-        aux_skeleton,
-        [None if isinstance(leaf, Tensor) else leaf for leaf in leaves],
-    )
+    shapes, are_complex = [tuple(x.shape) for x in values], [x.is_complex() for x in values]
+    skeleton = pytree.flatten(chosen.tree(values)).skeleton
+    tensors, join = split_tensors(aux)
     y = values[0] if len(values) == 1 else torch.cat([x.flatten() for x in values])
-    return y, [leaf for leaf in leaves if isinstance(leaf, Tensor)], outputs
+    return y, tensors, Outputs(shapes, are_complex, skeleton, len(tensors), join)
 
 
 def _loss_in(output: Any) -> Tensor:

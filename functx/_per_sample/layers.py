@@ -70,21 +70,22 @@ def uses_of(
         return None
     uses = []
     for node, position in consumers[source]:
-        if node is None:
-            return None
-        found = None
-        if isinstance(node, Start):
-            found = _pruned_head(node, flipped)
-        elif (
-            use := _LAYERS.get(operation_of(node), _product)(node, position, shape, flipped)
-        ) is not None:
-            found = [use]
-        elif (flips := _flips(node, shape)) is not None:
-            found = uses_of(node, result_shape(node), consumers, flipped != flips)
+        found = None if node is None else _uses_in(node, position, shape, flipped, consumers)
         if found is None:
             return None
         uses += found
     return uses if all(use.weight_shape == uses[0].weight_shape for use in uses) else None
+
+
+def _uses_in(
+    node: Node | Start, position: int, shape: tuple[int, ...], flipped: bool, consumers: Consumers
+) -> list[Use] | None:
+    if isinstance(node, Start):
+        return _pruned_head(node, flipped)
+    if use := _LAYERS.get(operation_of(node), _product)(node, position, shape, flipped):
+        return [use]
+    flips = _flips(node, shape)
+    return None if flips is None else uses_of(node, result_shape(node), consumers, flipped != flips)
 
 
 def join(uses: Sequence[Use], cotangents: Sequence[Tensor], outputs: int) -> list[Tensor]:

@@ -14,7 +14,7 @@ from functx._core.pytree import Tree
 from functx._per_sample.backward import NEVER, Plan, accumulated, as_real, backward, make_plan
 from functx._per_sample.call import Call, Pass
 from functx._per_sample.inputs import Batch
-from functx._per_sample.job import Job, Outputs, evaluate
+from functx._per_sample.job import Job, Outputs
 from functx._per_sample.layers import Consumers, consumers_in
 from functx._per_sample.watching import Interruption, Watching, WatchingAll, WatchingOne
 from functx._torch.graph import leaf_of
@@ -49,8 +49,7 @@ class Passes(Call):
         seen = []
 
         def forward(tracked: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            params = pytree.unflatten(self.params.skeleton, tracked)
-            y, aux, outputs = evaluate(self.job, params, self.names, batch, sample, mode)
+            y, aux, outputs = self.evaluate(tracked, batch, sample, mode)
             real = as_real(y)
             if mode.wrote_to_a_view:  # Its backward pass writes into a cotangent: batch that.
                 real = real * sample[0].new_ones((), dtype=real.dtype, device=real.device)
@@ -72,9 +71,8 @@ class Passes(Call):
         recording = torch.is_grad_enabled()
         with torch.enable_grad():
             tracked = [_tracked(x, recording) for x in self.params.leaves]
-            params = pytree.unflatten(self.params.skeleton, tracked)
             sample = [x if recording else x.detach() for x in sample]
-            y, aux, outputs = evaluate(self.job, params, self.names, batch, sample, mode)
+            y, aux, outputs = self.evaluate(tracked, batch, sample, mode)
             real = as_real(y)
 
         consumers, own = consumers_in(y), {id(x) for x in tracked}

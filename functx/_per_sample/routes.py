@@ -24,7 +24,7 @@ from functx._per_sample.inputs import Batch
 from functx._per_sample.job import Job
 from functx._per_sample.passes import Passes
 from functx._per_sample.state import State
-from functx._per_sample.watching import Interruption, Setting, Watching, WatchingAll, WatchingOne
+from functx._per_sample.watching import Interruption, Watching, WatchingAll, WatchingOne
 from functx._torch.modules import before_each_module
 from functx._torch.settings import eager_stance, ignoring_warning
 
@@ -127,7 +127,8 @@ class EagerCall(Passes):
 
     def _together(self, batch: Batch, group: _Group) -> Pass | list[_Group]:
         """The pass over `group`, or else the groups to run in its place."""
-        mode = WatchingAll(self._setting, group.taken if self.job.randomness == "different" else ())
+        expected = group.taken if self.job.randomness == "different" else ()
+        mode = WatchingAll(self.state, self.generators.notice, self.portable, expected=expected)
         part = batch if group.rows == slice(0, batch.size) else batch.part(group.rows)
         try:
             outcome = self._attempt(self.together, part, mode)
@@ -156,7 +157,8 @@ class EagerCall(Passes):
         Watching every operator is slow, so after the first sample a draw is looked for only once a
         generator has moved.
         """
-        mode = (WatchingOne if self.is_plain else Watching)(self._setting)
+        kind = WatchingOne if self.is_plain else Watching
+        mode = kind(self.state, self.generators.notice, self.portable)
         watches, self.has_watched = not self.has_watched, self.has_values
         with watching_draws(self.generators.notice) if watches else nullcontext():
             outcome = self._attempt(self.alone, batch, mode)
@@ -192,10 +194,6 @@ class EagerCall(Passes):
             return interruption.with_traceback(None)
         finally:
             torch.set_autocast_cache_enabled(caching)
-
-    @property
-    def _setting(self) -> Setting:
-        return Setting(self.state, self.generators.notice, self.portable)
 
     def _settled(self, done: Pass) -> Pass:
         self.state.settle()

@@ -14,7 +14,7 @@ from functx._core.memory import check_fits
 from functx._core.pytree import Tree
 from functx._masked import Mask
 from functx._per_sample.call import Call, Piece
-from functx._per_sample.dense import Matrices
+from functx._per_sample.dense import as_trees, matrices_of
 from functx._per_sample.inputs import as_batch
 from functx._per_sample.jacobian import add_clipped, concatenated
 from functx._per_sample.job import Job, Outputs
@@ -137,9 +137,14 @@ def per_sample_jacrev(
             fix = "use ntk, per_sample_norms or per_sample_linearize, which do not build it"
             call.check_fits(shape, outputs, samples, "the Jacobian", fix)
 
-        call.check, matrices = check, Matrices(call.params, samples.size, flat)
-        mapped = call.map(matrices.add, samples)
-        result = matrices.result(mapped)
+        call.check = check
+        matrices, mapped = matrices_of(call, samples, flat)
+        if flat:
+            result = matrices[0].reshape(
+                samples.size, *mapped.outputs.shape, sum(call.layout.sizes)
+            )
+        else:
+            result = as_trees(matrices, call, mapped)
         return (result, mapped.joined_aux()) if has_aux else result
 
     return per_sample(job, jacobians)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -14,7 +14,7 @@ from functx._core.draws import Draw
 from functx._core.modes import is_autocast
 from functx._per_sample import fused
 from functx._per_sample.state import UPDATES_STATISTICS, WRITES_A_SAMPLE, State
-from functx._per_sample.writes import NORMS, finder_of
+from functx._per_sample.writes import NORMS, finder_of, first_argument
 from functx._portable import PortableKernels
 from functx._torch.calls import tensors_in
 from functx._torch.constants import only_inlined
@@ -45,25 +45,19 @@ class Interruption(BaseException):  # so that no `except Exception` in `f` swall
     error: Exception | None = None  # which would be the outcome on any route
 
 
-class Setting(NamedTuple):
-    """What a mode gets from the call that it serves."""
-
-    state: State
-    notice: Callable[[Draw], None]  # of a draw from a generator that `f` passes
-    portable: bool  # whether to use only kernels that are right under every transform
-
-
 class Watching(PortableKernels):
     """Watches one run of `f`.
 
     Attributes:
+        notice: Told of each draw from a generator that `f` passes.
+        portable: Whether to use only kernels that are right under every transform.
         first_order: Whether it has used a kernel that is right for one backward pass only.
         saw_hook: Whether a hook may change a gradient between a layer's result and its weight.
     """
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, state: State, notice: Callable[[Draw], None], portable: bool) -> None:
         super().__init__()
-        self.state, self.notice, self.portable = setting
+        self.state, self.notice, self.portable = state, notice, portable
         self.first_order = self.saw_hook = self.wrote_to_a_view = False
 
     @only_inlined
@@ -83,18 +77,12 @@ class Watching(PortableKernels):
             self.notice(Draw("", own.device, own))
         result = self.run(func, types, args, kwargs)
         if isinstance(result, Tensor) and result.is_leaf:
-            self.state.note_made(result, args[0] if args else None)
+            self.state.note_made(result, first_argument(args, kwargs))
         return result
 
     def run(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call `func`, or what stands in for it."""
         return super().__torch_function__(func, types, args, kwargs)
-
-    def owning(self, sample: list[Tensor]) -> Self:
-        """This mode, which takes the tensors of `sample` to be made by `f`."""
-        for x in sample:
-            self.state.note_made(x, None)
-        return self
 
     def before_write(self, targets: Any, args: tuple[Any, ...]) -> None:
         """Values computed from `args` are about to be written to the tensors in `targets`."""
@@ -159,8 +147,8 @@ class WatchingAll(Watching):
         taken: How those of this run have come out.
     """
 
-    def __init__(self, setting: Setting, expected: tuple[bool, ...]) -> None:
-        super().__init__(setting)
+    def __init__(self, *args: Any, expected: tuple[bool, ...]) -> None:
+        super().__init__(*args)
         self.expected, self.taken = expected, list[bool]()
         self.level = transform_count() + 1
 
@@ -217,8 +205,8 @@ class WatchingOne(Watching):
         checkpoints: Whether any tensor that the backward pass needs is to be computed again.
     """
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self.unrecorded: dict[int, Tensor] = {}
         self.checkpoints, self.first_order = False, not self.portable
 

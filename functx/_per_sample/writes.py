@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from functx._torch.calls import tensors_in
 from functx._torch.operators import written_positions
 
 Finder = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # from the arguments of a call
@@ -34,10 +35,15 @@ def finder_of(func: Any) -> Finder | None:
         return lambda args, _: args[3:7]
     written = written_positions(func)
     if written is None and _IN_PLACE.fullmatch(name):
-        written = [(0, "tensor")]  # which is how `nn.init` passes it
+        return first_argument
     if not written:
         return None
     return lambda args, kwargs: [args[at] if at < len(args) else kwargs.get(n) for at, n in written]
+
+
+def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """It may come by name, as `nn.init` passes its `tensor`."""
+    return args[0] if args else next(iter(tensors_in(kwargs)), None)
 
 
 def _running_mean(at: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -300,6 +300,7 @@ STATEFUL = {
     "old spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(3, 3)),
     "in place": lambda: Counting(lambda m, _: m.count.add_(1)),
     "through a view": lambda: Counting(lambda m, _: m.count.detach()[:1].mul_(2)),
+    "by keyword": lambda: Counting(lambda m, _: torch.exp_(input=torch.detach(input=m.count))),
     "a new buffer": lambda: Counting(lambda m, _: setattr(m, "count", m.count + 1)),
     "new data": lambda: Counting(_new_data),
 }

@@ -24,7 +24,7 @@ from functx._core.eager import uncompiled
 from functx._torch.calls import unseen
 from functx._torch.running import in_forward_ad, running_transforms
 from functx._torch.saved import is_last_pass, release_saved
-from functx._torch.substituting import batched_by_all, level_of, unwrappings
+from functx._torch.substituting import batched_by_all, level_of, unwrappings, without_transforms
 from functx._torch.trees import torch_pytree
 from functx._torch.wrappers import is_legacy_batched, is_recorded, storage_id, version_of
 
@@ -59,14 +59,13 @@ class _Recomputed(torch.autograd.Function):
         inputs, used = ctx.saved_tensors, _present(cotangents)
         wrt = [at for at in range(len(inputs)) if ctx.needs_input_grad[2 + at]]
         grads: dict[int, Tensor] = {}
-        tensors = [*inputs, *used.values()]
-        if is_last_pass(ctx.thread):  # Its own level will take no further derivative.
+        recompute = _recompute
+        if is_last_pass(ctx.thread):
             release_saved(ctx)
-            level = len(running_transforms())
-            tensors = [unwrappings(x)[level_of(x) == level] for x in tensors]
+            recompute = _recompute_for_outer_levels
         if used and wrt:
             pullback = _Pullback(ctx.f, len(inputs), wrt, list(used))
-            grads = dict(zip(wrt, _recompute(pullback, *tensors), strict=True))
+            grads = dict(zip(wrt, recompute(pullback, *inputs, *used.values()), strict=True))
         return None, None, *(grads.get(at) for at in range(len(inputs) + ctx.known))
 
     @staticmethod
@@ -159,6 +158,17 @@ def _recompute(f: Pure, *inputs: Tensor) -> tuple[Tensor, ...]:
             *(x.view_as(x) if x.layout == torch.strided else x.clone() for x in inputs)
         )
     return _Recomputed.apply(f, 0, *inputs)
+
+
+def _recompute_for_outer_levels(f: Pure, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """`_recompute`, where the innermost transform will take no further derivative."""
+    level = len(running_transforms())
+    outer = [unwrappings(x)[level_of(x) == level] for x in inputs]
+    if level > 1 or any(map(is_recorded, outer)):
+        return _recompute(f, *outer)
+    # Nothing records this call, and `apply` would be a tenth of what checkpoint itself costs.
+    with without_transforms(), torch.no_grad():
+        return _Recomputed.forward(f, 0, *outer)
 
 
 def _of_some(f: Pure, inputs: Sequence[Tensor], wrt: list[int]) -> Pure:

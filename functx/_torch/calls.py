@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch._ops import HigherOrderOperator
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
@@ -16,7 +17,7 @@ from functx._torch.trees import torch_pytree
 
 CallHandler: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
-_COND = torch.ops.higher_order.cond
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl", "flex_attention")
 _SEQUENCES, _SCALARS = (tuple, list), {int, float, bool, str, type(None)}
 
 
@@ -35,16 +36,29 @@ class Calls(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func is not _COND:
+        if not isinstance(func, HigherOrderOperator) or func.name() not in _CONTROL_FLOW:
             return self.handler(func, args, kwargs or {})
-        if is_dynamo_compiling():
-            return func(*args)  # The graph that is made of it comes here again.
+        if is_dynamo_compiling():  # The graph that is made of it comes here again.
+            return func(*args, **(kwargs or {}))
+        if any(isinstance(x, torch.fx.GraphModule) for x in args):
+            return self.handler(func, args, kwargs or {})
         with self:
-            return _branch(*args)
+            return _in_python(func.name(), *args)
 
 
-def _branch(condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
-    """`torch.cond`, whose own operator hides the branches from a mode, and fails uncompiled."""
+def _in_python(name: str, *args: Any) -> Any:
+    """Uncompiled, these operators drop the gradient of whatever their functions close over."""
+    if name == "while_loop":
+        goes_on, step, carried, fixed = args
+        while goes_on(*carried, *fixed):
+            carried = step(*carried, *fixed)
+        return carried
+    if name != "cond":
+        raise ValueError(
+            f"f uses torch's {name} operator, which needs the compiler, and here f has to run "
+            "uncompiled; spell it in plain operations"
+        )
+    condition, if_true, if_false, operands = args
     condition = torch.as_tensor(condition).reshape(()).bool()
     if (flags := torch.func.debug_unwrap(condition)).numel() == 1:
         return (if_true if flags else if_false)(*operands)

@@ -580,6 +580,23 @@ def test_cond_is_a_branch(stack):
         assert_close(got, stack(loss(where, lambda f: f))(x))
 
 
+@either
+def test_other_control_flow_is_exact_or_loud(gradient):
+    from torch._higher_order_ops import map as mapped
+
+    def looped(w):
+        def f(x):
+            return torch.while_loop(lambda n, x: n < 2, lambda n, x: (n + 1, (w * x).sin()), (n, x))
+
+        return checkpoint(f)(w.cos())[1].sum()
+
+    torch.compiler.reset()  # Loading the compiler changes how these reach a mode.
+    w, n = double(3), torch.tensor(0)
+    assert_close(gradient(looped)(w), grad(lambda w: (w * (w * w.cos()).sin()).sin().sum())(w))
+    with pytest.raises(ValueError, match="map_impl operator"):
+        gradient(lambda w: checkpoint(mapped)(lambda x: w * x, double(2, 3)).sum())(w)
+
+
 def test_a_lazy_module_is_initialised_by_the_first_call():
     block, x = nn.LazyLinear(2), torch.ones(3)
     assert_close(backward(total(checkpoint(block)))(x), backward(total(block))(x))

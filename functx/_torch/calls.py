@@ -36,14 +36,15 @@ class Calls(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if not isinstance(func, HigherOrderOperator) or func.name() not in _CONTROL_FLOW:
-            return self.handler(func, args, kwargs or {})
-        if is_dynamo_compiling():  # The graph that is made of it comes here again.
-            return func(*args, **(kwargs or {}))
-        if any(isinstance(x, torch.fx.GraphModule) for x in args):
-            return self.handler(func, args, kwargs or {})
-        with self:
-            return _in_python(func.name(), *args)
+        kwargs = kwargs or {}
+        if isinstance(func, HigherOrderOperator):
+            if is_dynamo_compiling():  # The graph that is made of it comes here again.
+                return func(*args, **kwargs)
+            is_compiled = any(isinstance(x, torch.fx.GraphModule) for x in args)
+            if func.name() in _CONTROL_FLOW and not is_compiled:
+                with self:
+                    return _in_python(func.name(), *args)
+        return self.handler(func, args, kwargs)
 
 
 def _in_python(name: str, *args: Any) -> Any:

@@ -65,13 +65,6 @@ def handlers() -> list[Handler]:
     return [mode.handler for mode in modes if isinstance(mode, _Interceptor) and not mode.as_trace]
 
 
-def is_watched() -> bool:
-    """Whether the running trace is a handler, rather than a tracer whose graph will run."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    return isinstance(torch._C._get_dispatch_mode(_TRACER), _Interceptor)
-
-
 def unwatched() -> AbstractContextManager[Any]:
     """Hide operations from every dispatch mode, such as that of an enclosing trace."""
     return _disable_current_modes()

@@ -65,3 +65,20 @@ def overload_with_generator(op: Operator) -> Operator | None:
         if takes_one and signature(other) == signature(op):
             return other
     return None
+
+
+@cache
+def pure_form_of(op: Operator) -> Operator | None:
+    """ATen's operator that returns what the in-place or `out=` operator `op` writes, if any."""
+
+    def signature(overload: Operator) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+
+    packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"), None)
+    for name in packet.overloads() if packet is not None and op.namespace == "aten" else ():
+        other, count = getattr(packet, name), len(signature(op))
+        rest_has_defaults = all(a.has_default_value() for a in other._schema.arguments[count:])
+        is_like = signature(other)[:count] == signature(op) and rest_has_defaults
+        if is_like and not written_arguments(other):
+            return other
+    return None

@@ -103,6 +103,14 @@ def test_random_masks_are_not_fixed():
     assert_close(pattern_of(lambda x: F.dropout(x, 0.9) * torch.rand(4).round()), EYE)
 
 
+@pytest.mark.parametrize("draw", ["exponential_", "uniform_", "normal_", "cauchy_"])
+def test_draws_from_a_generator_are_not_fixed(draw):
+    def f(x):
+        return x * getattr(torch.empty_like(x), draw)(generator=torch.Generator()).floor()
+
+    assert_close(pattern_of(f), EYE)
+
+
 def test_transforms_inside_f():
     def f(x):
         return vmap(grad(lambda row: row.prod()))(x.view(2, 2)).flatten() + jacfwd(torch.sin)(x)[0]
@@ -140,6 +148,15 @@ def test_fixed_sparse_matrices(layout):
     matrix = dense.to_sparse(layout=layout)
     for f in (lambda x: matrix @ x.sin(), lambda x: torch.sparse.mm(matrix, x.sin()[:, None])):
         assert_close(pattern_of(f), dense != 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*counts as dense", "ignore:Sparse invariant checks")
+def test_a_sparse_matrix_of_the_inputs_is_covered():
+    def f(x):
+        matrix = torch.sparse_coo_tensor([[0, 1, 3], [1, 2, 0]], x[:3], (4, 4))
+        return x.outer(x).add_(matrix.t()).sum(1)
+
+    assert pattern_of(f)[dense_jacobian(f, point(4)) != 0].all()
 
 
 def test_parameters_of_a_network():
@@ -241,6 +258,26 @@ def test_a_python_branch_is_followed():
 
     assert_close(pattern_of(f, ZEROS + 1), EYE)
     assert_close(pattern_of(f, ZEROS - 1), EYE.flip(0))
+
+
+def test_cond_is_a_python_branch():
+    def f(x):
+        return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y * x.flip(0), (x,))
+
+    torch.compiler.reset()
+    assert_close(pattern_of(f, ZEROS + 1), EYE)
+    assert_close(pattern_of(f, ZEROS - 1), EYE | EYE.flip(0))
+
+
+def test_only_torch_s_own_writes_are_run_in_their_pure_form():
+    library = torch.library.Library("functx_test", "FRAGMENT")
+    library.define("halve(Tensor x) -> Tensor")
+    library.define("halve_(Tensor(a!) x) -> Tensor(a!)")
+    library.impl("halve", lambda x: 1 / 0, "CompositeExplicitAutograd")
+    library.impl("halve_", lambda x: x.mul_(0.5), "CompositeExplicitAutograd")
+    assert_close(pattern_of(lambda x: x * torch.ops.functx_test.halve_(x.detach().clone())), EYE)
+    with pytest.raises(RuntimeError, match="must match the size"):
+        pattern_of(lambda x: x.clone().add_(x[:3]))
 
 
 def written_by_numpy(x):

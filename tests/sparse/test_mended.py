@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from functx import hessian_sparsity, jacobian_sparsity, sparse_hessian, sparse_jacobian
 from tests.sparse.oracles import point
-from tests.sparse.test_rules import assert_tight, skip_without_second_derivative, weights
+from tests.sparse.test_rules import assert_tight, weights
 
 T = torch.tensor
 IDS, STARTS = T([0, 3, 3, 1, 2]), T([0, 2, 2])
@@ -68,7 +68,6 @@ def test_jacobian_is_tight(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_hessian_joins_only_inputs_that_share_an_output(name):
-    skip_without_second_derivative(name)
     f, x = CASES[name][1], point(*CASES[name][0])
 
     def loss(x):

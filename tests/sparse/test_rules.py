@@ -284,11 +284,6 @@ pytestmark = [
 ]
 
 
-def skip_without_second_derivative(name):
-    if name.startswith("grid_sample") and torch.__version__ < "2.13":
-        pytest.skip("plain autograd, by which a Hessian is detected, has none in this torch")
-
-
 def assert_tight(shape, f, at=torch.zeros):
     found = jacobian_sparsity(f)(at(shape, dtype=torch.float64))
     assert_close(found.to_dense(), ever_nonzero(dense_jacobian, f, shape, found.to_dense()))
@@ -322,7 +317,8 @@ def test_jacobian_is_tight(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_hessian_is_tight(name):
-    skip_without_second_derivative(name)
+    if name.startswith("grid_sample") and torch.__version__ < "2.13":
+        pytest.skip("the oracle, plain autograd, has no second derivative of it in this torch")
     assert_hessian_holds(*CASES[name], tight=name not in BRANCHING)
 
 
@@ -375,6 +371,19 @@ def test_nearest_holds_where_torch_s_two_kernels_round_apart(mode, dtype, shape,
     assert found[wanted].all()
     assert jacobian_sparsity(f)(x).to_dense().equal(found)
     assert found.equal(wanted) or len(shape) > 1  # Each dim may round either way.
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize(
+    "options", [{"size": (2, 46)}, {"scale_factor": (1, 1.05)}, {"scale_factor": (1, 2.05)}]
+)
+def test_nearest_holds_for_channels_last(mode, options):
+    def f(x):
+        return F.interpolate(x.view(1, 2, 14, 4).movedim(-1, 1), mode=mode, **options).flatten()
+
+    x = point(2 * 14 * 4)
+    forward = torch.stack([f(unit) for unit in torch.eye(len(x), dtype=x.dtype)], 1)
+    assert_close(sparse_jacobian(f)(x).to_dense(), forward)
 
 
 @pytest.mark.parametrize("corners", [False, True])

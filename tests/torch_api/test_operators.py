@@ -4,7 +4,13 @@ import torch
 
 from functx._torch.graph import running_node
 from functx._torch.intercepting import intercepting, unwatched
-from functx._torch.operators import decomposition_of, name_of, named_arguments, written_arguments
+from functx._torch.operators import (
+    decomposition_of,
+    name_of,
+    named_arguments,
+    pure_form_of,
+    written_arguments,
+)
 from functx._torch.running import below_autograd, is_traced
 
 aten = torch.ops.aten
@@ -65,3 +71,10 @@ def test_kernels_run_below_autograd():
         seen.append(below_autograd())
         torch.ones(2)
     assert seen == [False, True]
+
+
+def test_an_operator_that_writes_has_a_pure_form_with_its_arguments():
+    aten = torch.ops.aten
+    assert pure_form_of(aten.add_.Tensor) == pure_form_of(aten.add.out) == aten.add.Tensor
+    assert pure_form_of(aten.zeros.out) == aten.zeros.default
+    assert pure_form_of(aten.polygamma_.default) is None  # `polygamma` takes the order first.

@@ -19,7 +19,6 @@ from functx._portable.rules import (
     replaces,
     widened,
 )
-from functx._torch.intercepting import is_watched
 from functx._torch.running import in_transform
 
 # Older kernels have no second derivative, which plain autograd may ask for later.
@@ -158,8 +157,7 @@ def _is_nearest_and_uneven(
     input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any
 ) -> bool:
     given = size if scale_factor is None else scale_factor
-    # Sparsity detection keeps the kernel, so that a pattern covers the pixels of both roundings.
-    if not mode.startswith("nearest") or given is None or is_watched():
+    if not mode.startswith("nearest") or given is None:
         return False
     extents = input.shape[2:]
     each = given if isinstance(given, list | tuple) else [given] * len(extents)

@@ -1,68 +1,63 @@
 """Where numbers enter and leave torch without an operator that the tracer could see."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.func import debug_unwrap
-from torch.overrides import TorchFunctionMode
 
 from functx._sparse.detection.graph import FIRST_LIVE, VARYING
-from functx._sparse.detection.step import tensors_in
 from functx._sparse.detection.tracer import Tracer
 from functx._sparse.setting import plain_tensors
-from functx._torch.constants import only_inlined
+from functx._torch.calls import Calls, tensors_in, under_only
 from functx._torch.graph import nodes_below
 from functx._torch.running import below_autograd
 from functx._torch.wrappers import derivatives_of, layers
 
 _SHARE_MEMORY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
+_READ_ALL = (Tensor.tolist, *_SHARE_MEMORY)
 _READ_NUMBER = (Tensor.item, Tensor.__float__, Tensor.__int__)
 _READ_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
-class Borders(TorchFunctionMode):
-    """Notices tensors that are being trained, and tensors that are handed to NumPy or Python."""
+def watching_calls(tracer: Tracer) -> Calls:
+    """A mode that notices tensors which are being trained, or are handed to NumPy or Python."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self._tracer = tracer
-
-    @only_inlined
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        outer, self._tracer.inspected = self._tracer.inspected, True
+    def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer, tracer.inspected = tracer.inspected, True
         try:
-            self._inspect(func, args, kwargs or {})
-            return func(*args, **(kwargs or {}))
+            _inspect(tracer, func, args, kwargs)
+            # `transformable` would leave out the pixels that torch's own backward kernel rounds to.
+            is_nearest = func is F.interpolate and kwargs["mode"].startswith("nearest")
+            with under_only([]) if is_nearest else nullcontext():
+                return func(*args, **kwargs)
         finally:
-            self._tracer.inspected = outer
+            tracer.inspected = outer
 
-    def _inspect(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        for x in tensors_in([args, list(kwargs.values())]):
-            # A weight that is zero now will not stay so, and its derivative needs the entry.
-            if self._tracer.shadows.find(debug_unwrap(x)) is None and _is_trained(x):
-                self._unfix(x)
-        if func in _READ_LISTS:
-            lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
-            with plain_tensors():
-                for x in tensors_in(lists):
-                    self._tracer.leak(debug_unwrap(x))
-        as_number = func in _READ_NUMBER and args[0].dtype == torch.bool  # unlike an `if`
-        if as_number or func is Tensor.tolist or func in _SHARE_MEMORY:
-            with plain_tensors():
-                self._tracer.leak(debug_unwrap(args[0]))
-            if func in _SHARE_MEMORY and (self._tracer.leaked or args[0].is_floating_point()):
-                self._unfix(args[0])  # Anything may now be written there.
+    return Calls(call)
 
-    def _unfix(self, x: Tensor) -> None:
+
+def _inspect(tracer: Tracer, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    # A weight that is zero now will not stay so, and its derivative needs the entry.
+    unknown = [x for x in tensors_in(args, kwargs) if not tracer.shadows.find(debug_unwrap(x))]
+    varying, leaving = list(filter(_is_trained, unknown)), []
+    if func in _READ_LISTS:
+        leaving = tensors_in([x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)])
+    elif func in _READ_ALL or (func in _READ_NUMBER and args[0].dtype == torch.bool):
+        leaving = [args[0]]  # The tracer sees any other number being read, but takes this for `if`.
+    if varying or leaving:
         with plain_tensors():
-            self._tracer.shadows.raise_storage(debug_unwrap(x), VARYING, "a tensor from outside")
+            for x in varying:
+                tracer.shadows.mark_varying(debug_unwrap(x))
+            for x in leaving:
+                tracer.leak(debug_unwrap(x))
+            if func in _SHARE_MEMORY and (tracer.leaked or args[0].is_floating_point()):
+                tracer.shadows.mark_varying(debug_unwrap(args[0]))  # Anything may be written there.
 
 
 @contextmanager

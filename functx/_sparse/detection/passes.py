@@ -14,7 +14,12 @@ from torch.func import debug_unwrap
 
 from functx._core.foreign_checkpoint import explaining_torch_checkpoint
 from functx._core.modes import outside_inference_mode
-from functx._sparse.detection.borders import Borders, custom_backwards_checked, is_unexplained
+from functx._portable import transformable
+from functx._sparse.detection.borders import (
+    custom_backwards_checked,
+    is_unexplained,
+    watching_calls,
+)
 from functx._sparse.detection.graph import VARYING
 from functx._sparse.detection.tracer import Tracer
 from functx._sparse.plan import uneven
@@ -67,14 +72,19 @@ def _one_point(x: Tensor) -> Tensor:
 def _pattern(tracer: Tracer, problem: Problem, x: Tensor, hessian: bool) -> csr_array:
     with plain_tensors():
         tracer.shadows.write(debug_unwrap(x), torch.tensor(VARYING), "the input")
-    with tracer.watching(), Borders(tracer):
-        y, _ = problem.gradient(x) if hessian else problem.outputs(x)
+
+    @transformable  # Outermost, so that `watching_calls` sees each call before it is mended.
+    def forward() -> Tensor:
+        with tracer.watching(), watching_calls(tracer):
+            return (problem.gradient(x) if hessian else problem.outputs(x))[0]
+
+    y = forward()
     shape = (len(y), len(x))
     if not tracer.all_dense:
         with plain_tensors():
             seed = uneven(len(y), y.device).to(y.dtype)
             tracer.shadows.write(seed, tracer.graph.seed(len(y)), "the seed")
-        with custom_backwards_checked(tracer, y.grad_fn), tracer.watching(), Borders(tracer):
+        with custom_backwards_checked(tracer, y.grad_fn), tracer.watching(), watching_calls(tracer):
             gradient = backward(y, x, seed, create_graph=False)
         with plain_tensors():
             gradient = whole_batch(gradient)

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from functx._sparse.detection.graph import FIXED, Graph
+from functx._sparse.detection.graph import FIXED, VARYING, Graph
 
 _FIXED = torch.tensor(FIXED, device="cpu")
 
@@ -67,12 +67,12 @@ class Shadows:
         # NumPy, unlike torch, assigns between overlapping views and into expanded ones.
         self._units(shadow, x).numpy()[...] = labels.unsqueeze(-1).numpy()
 
-    def raise_storage(self, x: Tensor, label: int, source: str) -> None:
-        """Raise all labels of the storage of `x`, outside the view too, to at least `label`."""
-        self.write(x, self.read(x), source)
+    def mark_varying(self, x: Tensor) -> None:
+        """Leave no label of the storage of `x` `FIXED`, outside the view either."""
+        self.write(x, self.read(x), "a tensor from outside")
         shadow = self.find(x)
         assert shadow is not None
-        shadow.labels.clamp_(min=label)
+        shadow.labels.clamp_(min=VARYING)
 
     def choose(self, indices: Tensor, options: Tensor | None) -> None:
         """Note that `indices` come from a selection, and can take `options`, `[*shape, K]`."""

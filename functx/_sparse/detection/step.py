@@ -85,10 +85,3 @@ def value_of(x: Any) -> Tensor:
     if isinstance(x, Tensor):
         return (x if x.layout == torch.strided else x.to_dense()).cpu()
     return torch.tensor(x, dtype=torch.complex128 if isinstance(x, complex) else torch.float64)
-
-
-def tensors_in(values: Any) -> list[Tensor]:
-    """The tensors in an operator's arguments or results, in order."""
-    if isinstance(values, list | tuple):
-        return [x for value in values for x in tensors_in(value)]
-    return [values] if isinstance(values, Tensor) else []

@@ -11,7 +11,8 @@ from torch import Tag, Tensor
 from functx._sparse.detection.graph import FIXED, VARYING, Graph, highest, is_live
 from functx._sparse.detection.rules import rule_for
 from functx._sparse.detection.shadows import Shadows
-from functx._sparse.detection.step import Step, tensors_in
+from functx._sparse.detection.step import Step
+from functx._torch.calls import tensors_in
 from functx._torch.graph import running_node
 from functx._torch.intercepting import intercepting
 from functx._torch.operators import (
@@ -19,9 +20,11 @@ from functx._torch.operators import (
     decomposition_of,
     name_of,
     named_arguments,
+    pure_form_of,
     written_arguments,
 )
 from functx._torch.running import in_forward_ad, running_transforms
+from functx._torch.wrappers import storage_id
 
 _UNINITIALISED = {
     *("aten::empty", "aten::empty_like", "aten::empty_permuted", "aten::empty_strided"),
@@ -83,10 +86,10 @@ class Tracer:
 
     def _run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(op)
-        inputs = tensors_in([args, list(kwargs.values())])
+        inputs = tensors_in(args, kwargs)
         for x in inputs:
             if self._may_be_trained(x) and self.shadows.find(x) is None:
-                self.shadows.raise_storage(x, VARYING, "a tensor from outside")
+                self.shadows.mark_varying(x)
         shadowed = any(self.shadows.find(x) for x in inputs)
         unknown = (
             name in _UNINITIALISED
@@ -100,7 +103,7 @@ class Tracer:
         arguments = named_arguments(op, args, kwargs)
         if written := written_arguments(op):
             targets = tensors_in([arguments[key] for key in written])
-            labels = self._labels_of_write(op, args, kwargs, written, inputs, len(targets))
+            labels = self._labels_of_write(op, args, kwargs, len(targets))
             result = op(*args, **kwargs)
             results = [*targets, *(x for x in tensors_in(result) if not _aliases(x, targets))]
             labels += labels[-1:] * (len(results) - len(labels))
@@ -138,41 +141,29 @@ class Tracer:
         if rule := rule_for(op):
             labels = rule(step, *step.arguments.values())
             return [labels] * count if isinstance(labels, Tensor) else list(labels)
-        decomposition = None if op in self._decomposing else decomposition_of(op)
+        is_whole = op in self._decomposing or not _may_be_respelled(args, kwargs)
+        decomposition = None if is_whole else decomposition_of(op)
         found = decomposition and self._labels_of_call(op, partial(decomposition, *args, **kwargs))
         if found and len(found) == count and all(map(_fits, found, step.results)):
             return found
-        return [self._dense(op, tensors_in(list(step.arguments.values())))] * count
+        return [self._dense(op, tensors_in(step.arguments))] * count
 
     def _labels_of_write(
-        self,
-        op: Operator,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        written: list[str],
-        inputs: list[Tensor],
-        count: int,
+        self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], count: int
     ) -> list[Any]:
         """The labels that an in-place or `out=` operator writes: those of its pure form."""
-        namespace, _, name = name_of(op).partition("::")
-        pure = getattr(getattr(torch.ops, namespace), name.removesuffix("_"), None)
-        if pure is not None and (name.endswith("_") or all(key in kwargs for key in written)):
-            rest = {key: value for key, value in kwargs.items() if key not in written}
-            found = self._labels_of_call(op, partial(pure, *args, **rest))
-            if found and len(found) == count:
+        if _may_be_respelled(args, kwargs) and (pure := pure_form_of(op)):
+            rest = {key: x for key, x in kwargs.items() if key not in written_arguments(op)}
+            if len(found := self._labels_of_call(op, partial(pure, *args, **rest))) == count:
                 return found
-        return [self._dense(op, inputs)] * count
+        return [self._dense(op, tensors_in(args, kwargs))] * count
 
-    def _labels_of_call(self, op: Operator, call: Callable[[], Any]) -> list[Any] | None:
-        """The labels of what `call`, which computes `op` another way, gives. None if it fails."""
+    def _labels_of_call(self, op: Operator, call: Callable[[], Any]) -> list[Any]:
+        """The labels of the results of `call`, which computes `op` another way."""
         self._decomposing.append(op)
         try:
             with self.watching():
                 result = call()
-        except torch.OutOfMemoryError:
-            raise
-        except (AssertionError, RuntimeError):  # Only torch's code ran, and `op` itself is right.
-            return None
         finally:
             self._decomposing.pop()
         results = result if isinstance(result, list | tuple) else [result]
@@ -210,12 +201,15 @@ class Tracer:
                 self.shadows.write(x, label, source)
 
 
+def _may_be_respelled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """torch's other spellings of an operator take neither a sparse tensor nor a generator."""
+    is_dense = all(x.layout == torch.strided for x in tensors_in(args, kwargs))
+    return is_dense and not any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values()))
+
+
 def _aliases(x: Tensor, others: list[Tensor]) -> bool:
     """Whether `x` shares its memory, and therefore its labels, with one of `others`."""
-    strided = [other for other in others if other.layout == torch.strided]
-    return x.layout == torch.strided and any(
-        x.untyped_storage() is other.untyped_storage() for other in strided
-    )
+    return x.layout == torch.strided and storage_id(x) in map(storage_id, others)
 
 
 def _fits(labels: Tensor | None, result: Any) -> bool:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from functx._sparse.detection.graph import FIRST_LIVE, FIXED, VARYING
-from functx._sparse.detection.step import Step, rule, tensors_in, value_of
+from functx._sparse.detection.step import Step, rule, value_of
+from functx._torch.calls import tensors_in
 
 
 @rule("_to_copy clone complex polar")

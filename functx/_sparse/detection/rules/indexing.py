@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from functx._sparse.detection.graph import FIXED, highest, is_live, positions
-from functx._sparse.detection.step import Step, rule, tensors_in
+from functx._sparse.detection.step import Step, rule
+from functx._torch.calls import tensors_in
 
 
 def _varies(step: Step, indices: Any) -> bool:

@@ -151,24 +151,32 @@ def interpolate_backward(step: Step, grad: Tensor, *_: Any) -> Tensor:
 def _nearest_tables(
     step: Step, x: Tensor, inputs: Sequence[int], outputs: Sequence[int]
 ) -> list[Tensor]:
-    """For each output, the input that torch's forward kernel reads, and that of its backward one.
+    """For each output, the inputs that torch's forward and backward kernels read, in each layout.
 
-    At some sizes the two round differently, and evaluating a matrix may run either.
+    At some sizes these round differently, and evaluating a matrix may run any.
     """
     scales = [value for key, value in step.arguments.items() if key.startswith("scales")]
     forward, dtype = forward_of(step), torch.promote_types(x.dtype, torch.float32)
-    name = name_of(step.op).removeprefix("aten::").removesuffix("_backward")
-    backward = getattr(torch.ops.aten, f"{name}_backward").default
-    ones = x.new_ones((1, 1, *outputs), dtype=dtype)
-    counts = backward(ones, outputs, (1, 1, *inputs), *scales)[0, 0].cpu().long()
+    backward = getattr(torch.ops.aten, f"{forward.overloadpacket.__name__}_backward").default
+
+    def in_each_layout(image: Tensor) -> list[Tensor]:
+        """Channels count as last from four on."""
+        image = image.to(x.device, dtype).contiguous()[None]
+        return [image[None], torch.stack([image] * 4, -1).movedim(-1, 1)]
+
+    ones = in_each_layout(torch.ones(tuple(outputs)))
+    counts = [backward(y, outputs, (*y.shape[:2], *inputs), *scales)[0, 0] for y in ones]
     tables = []
     for dim, (n, count) in enumerate(zip(inputs, outputs, strict=True)):
-        ramp = torch.arange(n).view(-1, *[1] * (len(inputs) - 1 - dim)).expand(1, 1, *inputs)
-        read = forward(ramp.to(x.device, dtype).contiguous(), outputs, *scales)[0, 0]
+        ramps = in_each_layout(
+            torch.arange(n).view(-1, *[1] * (len(inputs) - 1 - dim)).expand(*inputs)
+        )
+        read = [forward(y, outputs, *scales)[0, 0].movedim(dim, 0) for y in ramps]
+        read = [y.reshape(count, -1)[:, 0].cpu().long() for y in read]
         # Sources rise with the outputs, so it is enough to know how often each is used.
-        uses = counts.movedim(dim, 0).reshape(n, -1).sum(1) * count // math.prod(outputs)
-        read = read.movedim(dim, 0).reshape(count, -1)[:, 0].cpu().long()
-        tables.append(torch.stack([read, torch.repeat_interleave(uses)], 1))
+        uses = [y.cpu().long().movedim(dim, 0).reshape(n, -1).sum(1) for y in counts]
+        read += [torch.repeat_interleave(y * count // math.prod(outputs)) for y in uses]
+        tables.append(torch.stack(read, 1))
     return tables
 
 

@@ -185,31 +185,22 @@ def test_a_product_that_only_cancels_is_a_superset():
     assert not found[:2, 2:].any()
 
 
-def test_an_operator_with_no_rule_is_dense_and_named(monkeypatch):
-    def f(x):
-        return torch.cat([F.avg_pool2d(x[:3].view(1, 1, 3), (1, 2), 1).flatten(), x[3:]])
-
-    monkeypatch.delitem(RULES, "aten::avg_pool2d_backward")
-    with pytest.warns(UserWarning, match="aten::avg_pool2d_backward .* no sparsity rule") as caught:
-        found = pattern_of(f)
-    assert found.int().tolist() == [[1, 1, 1, 0], [1, 1, 1, 0], [0, 0, 0, 1]]
-    assert caught[0].filename == __file__
-
-
 def test_torch_s_reentrant_checkpoint_is_explained():
     with pytest.raises(ValueError, match=r"functx\.checkpoint"):
         pattern_of(lambda x: checkpoint(torch.sin, x, use_reentrant=True))
 
 
-def test_a_rule_can_be_added(monkeypatch):
+def test_an_operator_with_no_rule_is_dense_and_named_until_one_is_added(request):
     library = torch.library.Library("functx_test", "FRAGMENT")
     library.define("reverse(Tensor x) -> Tensor")
     library.impl("reverse", lambda x: x.flip(0), "CompositeExplicitAutograd")
     reverse = torch.ops.functx_test.reverse.default
     torch.library.register_autograd(reverse, lambda _, grad: reverse(grad), lib=library)
-    with pytest.warns(UserWarning, match="functx_test::reverse"):
-        assert pattern_of(reverse).all()
-    monkeypatch.setitem(RULES, "functx_test::reverse", None)  # to be removed afterwards
+    with pytest.warns(UserWarning, match="functx_test::reverse .* no sparsity rule") as caught:
+        found = pattern_of(lambda x: torch.cat([reverse(x[:3]), x[3:]]))
+    assert_close(found, torch.block_diag(torch.ones(3, 3), torch.ones(1)).bool())
+    assert caught[0].filename == __file__
+    request.addfinalizer(lambda: RULES.pop("functx_test::reverse"))
     rule("functx_test::reverse")(lambda step, x: step.labels(x).flip(0))
     assert_close(pattern_of(reverse), EYE.flip(0))
 

@@ -41,15 +41,15 @@ def sum_back(step: Step, x: Tensor, shape: Sequence[int], forward: Callable[...,
     return labels[1:].view(tuple(shape))
 
 
-def forward_of(step: Step) -> Callable[..., Tensor]:
-    """This step's operator, or the one whose backward pass it is."""
+def kernel_of(step: Step, suffix: str = "") -> Callable[..., Tensor]:
+    """The forward operator of a step of either pass, or with `suffix` its backward one."""
     name = name_of(step.op).removeprefix("aten::").removesuffix("_backward")
-    return getattr(torch.ops.aten, name).default
+    return getattr(torch.ops.aten, name + suffix).default
 
 
 @rule(" ".join(f"{name}_backward" for name in _PADS))
 def pad_backward(step: Step, grad: Tensor, x: Tensor, amounts: list[int]) -> Tensor:
-    return sum_back(step, grad, x.shape, lambda x: forward_of(step)(x, amounts))
+    return sum_back(step, grad, x.shape, lambda x: kernel_of(step)(x, amounts))
 
 
 @rule("unfold_backward")

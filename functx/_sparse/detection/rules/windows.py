@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._sparse.detection.rules.moves import forward_of
+from functx._sparse.detection.rules.moves import kernel_of
 from functx._sparse.detection.step import Step, rule
 from functx._sparse.setting import check_entries
 from functx._torch.operators import name_of
@@ -126,7 +126,7 @@ def _interpolation_tables(
         check_entries(period * max(n, count))
         combs = torch.arange(n) % period == torch.arange(period)[:, None]
         combs = combs.to(x.device, x.dtype).view(period, 1, *only(n, 1))
-        seen = forward_of(step)(combs, only(count, 1), corners, *only(scales[dim], None))
+        seen = kernel_of(step)(combs, only(count, 1), corners, *only(scales[dim], None))
         centres = ((torch.arange(count).double() + 0.5) * spacing).long()
         near = (centres - reach).clamp(0, n - period)[:, None] + torch.arange(period)
         weights = seen.view(period, count).T.cpu().gather(1, near % period)
@@ -156,8 +156,8 @@ def _nearest_tables(
     At some sizes these round differently, and evaluating a matrix may run any.
     """
     scales = [value for key, value in step.arguments.items() if key.startswith("scales")]
-    forward, dtype = forward_of(step), torch.promote_types(x.dtype, torch.float32)
-    backward = getattr(torch.ops.aten, f"{forward.overloadpacket.__name__}_backward").default
+    forward, dtype = kernel_of(step), torch.promote_types(x.dtype, torch.float32)
+    backward = kernel_of(step, suffix="_backward")
 
     def in_each_layout(image: Tensor) -> list[Tensor]:
         """Channels count as last from four on."""

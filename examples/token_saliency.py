@@ -1,4 +1,7 @@
-"""Which tokens of a prompt move distilgpt2's likeliest next words: gradient times input."""
+"""Which tokens of a prompt move distilgpt2's likeliest next words: gradient times input.
+
+Needs the `models` extra, and downloads the model on first use.
+"""
 
 import torch
 from torch.func import jacrev, vmap
@@ -8,7 +11,7 @@ from functx import masked_jacrev
 
 NAME = "distilbert/distilgpt2"
 tokenizer = AutoTokenizer.from_pretrained(NAME)
-# The fused attention kernels have no batching rule.
+# Only the comparison with `jacrev` needs this, as fused attention has no batching rule.
 model = AutoModelForCausalLM.from_pretrained(NAME, attn_implementation="eager")
 model.eval().requires_grad_(False)
 

@@ -9,12 +9,13 @@ import pkgutil
 import resource
 import subprocess
 import sys
+import traceback
 from typing import Any
 
 import torch
 
 import benchmarks
-from benchmarks.harness import CASES, Case, measure
+from benchmarks.harness import CASES, Case, checked_work, measure
 
 HEADER = (
     "| Work | Size | functx | Peak (÷ result) | Against | Its time | Its peak | 1 thread "
@@ -77,18 +78,46 @@ def forbid_huge_pages() -> None:
             sys.exit("this kernel cannot switch huge pages off")
 
 
+def load_cases() -> list[str]:
+    """Fill `CASES`, and give its names."""
+    for module in pkgutil.iter_modules(benchmarks.__path__):
+        if module.name.startswith("bench_"):
+            importlib.import_module(f"benchmarks.{module.name}")
+    return list(CASES)
+
+
+def device_named(name: str) -> torch.device:
+    """One of torch's, or `sim`, on which the cases can be checked without a GPU."""
+    if name.partition(":")[0] == "sim":
+        importlib.import_module("tests.devices.simulated")
+    return torch.device(name)
+
+
+def check(names: list[str], device: torch.device) -> int:
+    """Run each side of these cases once, and count the cases that raise or disagree."""
+    failures = 0
+    for name in names:
+        try:
+            checked_work(CASES[name], 1, device)
+        except Exception:
+            failures += 1
+            print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr)
+        else:
+            print(f"{name} runs", flush=True)
+    return failures
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help="run the cases whose names contain one of these")
     parser.add_argument("--quick", action="store_true", help="base size and one thread only")
     parser.add_argument("--scale", type=int, help="run only this multiple of the base size")
-    parser.add_argument("--device", default="cpu", type=torch.device, help="such as cuda or mps")
+    parser.add_argument("--device", default="cpu", type=device_named, help="cuda, mps or sim")
+    parser.add_argument("--check", action="store_true", help="run each side once, and time nothing")
     parser.add_argument("--no-huge-pages", action="store_true", help="as on macOS or Windows")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    for module in pkgutil.iter_modules(benchmarks.__path__):
-        if module.name.startswith("bench_"):
-            importlib.import_module(f"benchmarks.{module.name}")
+    load_cases()
     cores = os.cpu_count() or 1
 
     if options.child:
@@ -101,6 +130,8 @@ def main() -> int:
     chosen = [name for name in CASES if any(part in name for part in options.names or [""])]
     if not chosen:
         parser.error(f"no case matches {options.names}; there are: {', '.join(CASES)}")
+    if options.check:
+        return 1 if check(chosen, options.device) else 0
     if options.no_huge_pages:
         forbid_huge_pages()
     print(HEADER.format(cores), flush=True)

@@ -143,7 +143,10 @@ def time_in_turn(sides: dict[str, Side], budget: float = 4, turn: float = 0.2) -
 
 
 def peak_bytes(side: Side) -> int:
-    """The peak of torch's allocations during one call, plus the peak of Python's and NumPy's."""
+    """The peak of torch's allocations during one call, plus the peak of Python's and NumPy's.
+
+    The profiler counts those on the CPU, CUDA and XPU together, and does not see those on MPS.
+    """
     gc.collect()
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(
@@ -163,38 +166,34 @@ def peak_bytes(side: Side) -> int:
     return max(accumulate(changes, initial=0)) + outside_torch
 
 
-def peak_device_bytes(side: Side) -> int:
-    """The peak of the accelerator's allocations during one call."""
-    gc.collect()
-    torch.accelerator.reset_peak_memory_stats()
-    before = torch.accelerator.memory_allocated()
-    side()
-    return torch.accelerator.max_memory_allocated() - before
-
-
-def measure(case: Case, scale: int, threads: list[int], device: torch.device) -> dict[str, Any]:
-    """Check that the sides agree, then take their times and peak memory."""
+def checked_work(case: Case, scale: int, device: torch.device) -> tuple[Work, int]:
+    """The work on `device`, once each side has run and they agree, and the size of its result."""
     torch.manual_seed(0)
-    torch.set_num_threads(threads[0])
     with device:
         work = case.build(scale)
     result = work.functx()
+    devices = {x.device.type for x in tensors_of(result)}
+    assert devices <= {device.type}, f"a part of the result is not on {device}"
     for label, side in work.baselines.items():
         wanted = side()
         if work.tolerance is not None:
             check_agreement(result, wanted, work.tolerance, label)
         del wanted
-    result_bytes = sum(x.nbytes for x in tensors_of(result))
-    synchronized(lambda: None, device)()
-    del result
+    return work, sum(x.nbytes for x in tensors_of(result))
+
+
+def measure(case: Case, scale: int, threads: list[int], device: torch.device) -> dict[str, Any]:
+    """Check that the sides agree, then take their times and peak memory."""
+    torch.set_num_threads(threads[0])
+    work, result_bytes = checked_work(case, scale, device)
     sides = {"functx": work.functx, **work.baselines}
     sides = {label: synchronized(side, device) for label, side in sides.items()}
+    synchronized(lambda: None, device)()  # The first timing must not wait for the check.
     seconds = {}
     for count in threads:
         torch.set_num_threads(count)
         seconds[count] = time_in_turn(sides)
     torch.set_num_threads(threads[0])
     profiled = sides if work.profile_baselines else {"functx": sides["functx"]}
-    peak = peak_bytes if device.type == "cpu" else peak_device_bytes
-    peaks = {label: peak(side) for label, side in profiled.items()}
+    peaks = {label: peak_bytes(side) for label, side in profiled.items()}
     return {"seconds": seconds, "peaks": peaks, "result_bytes": result_bytes, "note": work.note}

@@ -3,20 +3,26 @@
 Its tensors are plain `torch.Tensor`s on torch's PrivateUse1 backend, so functx takes the paths that
 it would on a GPU. Each operator runs its CPU kernel on the same memory. As on CUDA, mixed devices
 are refused, draws come from the device's own generator, and backward passes run in another thread.
-It lacks autocast, sparse layouts, fused recurrent cells, generators of one's own and Inductor.
+It lacks autocast, sparse layouts, generators of one's own and Inductor.
 
-Registering a backend cannot be undone, so only `pytest --device sim` imports this module.
+Registering a backend cannot be undone, so only `--device sim` imports this module.
 """
 
+import ctypes
 import threading
 from collections import Counter
 from contextlib import contextmanager
+from functools import cache
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from functx._torch.calls import map_tensors, tensors_in
+from functx._torch.constants import only_inlined
+from tests.devices.cells import CELLS
 
 aten = torch.ops.aten
 _generator = torch.Generator()
@@ -41,7 +47,31 @@ class _Backend(backend_registration._DummyBackendModule):
         pass
 
 
-backend_registration._setup_privateuseone_for_python_backend("sim", _Backend())
+class _Guard(backend_registration._DummyDeviceGuard):
+    """torch calls this with a hook's error still pending, and would abort. `_Engine` raises it."""
+
+    errors: ClassVar[list[BaseException]] = []
+
+    @only_inlined
+    def type_(self):
+        try:
+            _raise_pending_error()
+        except BaseException as error:
+            self.errors.append(error)
+        return super().type_()
+
+
+class _Engine(torch._C._ImperativeEngine):
+    def run_backward(self, *args, **kwargs):
+        try:
+            return super().run_backward(*args, **kwargs)
+        except SystemError as lost:
+            raise _Guard.errors.pop() if _Guard.errors else lost from None
+
+
+_raise_pending_error = ctypes.pythonapi.PyErr_Occurred  # as ctypes does after any call
+backend_registration._setup_privateuseone_for_python_backend("sim", _Backend(), None, _Guard())
+torch.autograd.Variable._execution_engine = _Engine()
 DEVICE = torch.device("sim:0")
 
 # Their results' sizes or values must reach the host.
@@ -100,8 +130,9 @@ def like_cuda(name, args, kwargs):
 
 def like_mps(name, args, kwargs):
     """An observer that refuses what MPS has no kernel for."""
-    given = [x for x in tree_leaves((args, kwargs)) if getattr(x, "device", DEVICE) == DEVICE]
-    if {getattr(x, "dtype", x) for x in given if isinstance(x, Tensor | torch.dtype)} & _DOUBLES:
+    dtypes = [x.dtype for x in tensors_in(args, kwargs) if x.device == DEVICE]
+    dtypes += [x for x in (*args, *kwargs.values()) if isinstance(x, torch.dtype)]
+    if _DOUBLES.intersection(dtypes):
         raise TypeError(f"MPS has no float64, which {name} was given")
     scatters = name.startswith("scatter_reduce") and args[4] in ("prod", "amin", "amax")
     if scatters and args[0].dtype == torch.int64:
@@ -126,11 +157,25 @@ def _rounded_to_tf32(x):
     return ((bits + 2 ** (dropped - 1)) >> dropped << dropped).view(torch.float32)
 
 
+def _alias(storage, device):
+    """The memory of `storage`, as a storage on `device` that keeps it alive."""
+    alias = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), device, storage.nbytes()
+    )
+    alias.owner = storage
+    return alias
+
+
+def _host_storage(storage):
+    """Only an owner can be resized. A storage that torch makes to save a tensor has none."""
+    return storage.owner if hasattr(storage, "owner") else _alias(storage, torch.device("cpu"))
+
+
 def _on_host(x):
     if x.device != DEVICE:
         return x
     host = torch.empty(0, dtype=x.dtype, device="cpu")
-    host.set_(x.untyped_storage().host, x.storage_offset(), x.shape, x.stride())
+    host.set_(_host_storage(x.untyped_storage()), x.storage_offset(), x.shape, x.stride())
     torch._C._set_conj(host, x.is_conj())
     torch._C._set_neg(host, x.is_neg())
     return host
@@ -138,13 +183,23 @@ def _on_host(x):
 
 def _point_at(x, host):
     """Make the device tensor `x` an alias of `host`."""
-    memory = host.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(
-        memory.data_ptr(), DEVICE, memory.nbytes()
-    )
-    storage.host = memory
-    layout = host.storage_offset(), host.shape, host.stride()
-    return aten.set_.source_Storage_storage_offset.redispatch(_CPU, x, storage, *layout)
+    layout = _alias(host.untyped_storage(), DEVICE), host.storage_offset(), host.shape
+    return aten.set_.source_Storage_storage_offset.redispatch(_CPU, x, *layout, host.stride())
+
+
+def _clone_storage(storage, clone=torch.UntypedStorage.clone):
+    if storage.device != DEVICE:
+        return clone(storage)
+    return _alias(clone(_host_storage(storage)), DEVICE)
+
+
+def _load_storage(storage, location):
+    return _alias(storage, DEVICE) if location.startswith(DEVICE.type) else None
+
+
+# `deepcopy` and `pickle` would ask for the device's allocator, which Python cannot register.
+torch.UntypedStorage.clone = _clone_storage
+torch.serialization.register_package(0, lambda storage: None, _load_storage)
 
 
 def _on_device(host):
@@ -153,9 +208,10 @@ def _on_device(host):
 
 def _refuse_mixed_devices(name, args, kwargs):
     checked = (args[0], *args[2:]) if name in _INDEXING else (args, kwargs)
-    for x in tree_leaves(checked):
-        if isinstance(x, Tensor) and x.device != DEVICE and x.ndim > 0:
-            raise RuntimeError(f"{name} expected all tensors on {DEVICE}, and found {x.device}")
+    if any(x.device != DEVICE and x.ndim > 0 for x in tensors_in(checked)):
+        raise RuntimeError(f"{name} expected all tensors on {DEVICE}, and found one on the CPU")
+    if any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
+        raise RuntimeError(f"{name} expected a generator on {DEVICE}, and found one on the CPU")
 
 
 def _run(op, *args, **kwargs):
@@ -176,9 +232,9 @@ def _run(op, *args, **kwargs):
             owners[id(host)] = x, host
             return host
 
-        args, kwargs = tree_map_only(Tensor, lend, (args, kwargs))
+        args, kwargs = map_tensors(lend, (args, kwargs))
         if name in _PRODUCTS and torch.get_float32_matmul_precision() != "highest":
-            args = tree_map_only(Tensor, _rounded_to_tf32, args)
+            args = map_tensors(_rounded_to_tf32, args)
         if "device" in kwargs:
             kwargs["device"] = torch.device("cpu")
         with _own_generator(torch.Tag.nondeterministic_seeded in op.tags):
@@ -191,16 +247,21 @@ def _run(op, *args, **kwargs):
             resized = (x.shape, x.stride()) != (host.shape, host.stride())
             return _point_at(x, host) if resized else x
 
-        return tree_map_only(Tensor, give_back, result)
+        return map_tensors(give_back, result)
 
 
 def _callable_with(op, args):
     """A number that torch passes as a tensor reaches Python as a number, for another overload."""
     if op is aten._efficientzerotensor.default:  # Its result has no memory to share.
         return aten.zeros.default
-    given = zip(op._schema.arguments, args, strict=False)
-    numbers = any(str(a.type) == "Tensor" and isinstance(x, int | float) for a, x in given)
+    numbers = any(isinstance(args[at], int | float | complex) for at in _tensor_positions(op))
     return op.overloadpacket if numbers else op
+
+
+@cache
+def _tensor_positions(op):
+    arguments = enumerate(op._schema.arguments)
+    return [at for at, a in arguments if str(a.type) == "Tensor" and not a.kwarg_only]
 
 
 @contextmanager
@@ -219,9 +280,13 @@ def _own_generator(draws):
 
 
 def _kernel(op):
-    if op.is_view or op._schema.name == "aten::set_":  # Their CPU kernels touch no values.
-        return lambda *args, **kwargs: op.redispatch(_CPU, *args, **kwargs)
-    return lambda *args, **kwargs: _run(op, *args, **kwargs)
+    touches_values = not (op.is_view or op._schema.name == "aten::set_")
+
+    @only_inlined  # The compiler must not take a kernel for a part of the program.
+    def kernel(*args, **kwargs):
+        return _run(op, *args, **kwargs) if touches_values else op.redispatch(_CPU, *args, **kwargs)
+
+    return kernel
 
 
 def _operators():
@@ -237,3 +302,5 @@ _CPU = DispatchKeySet(DispatchKey.CPU)
 _LIBRARY = torch.library.Library("aten", "IMPL")
 for _op in _operators():
     _LIBRARY.impl(_op, _kernel(_op), "PrivateUse1")
+for _name, _cell in CELLS.items():
+    _LIBRARY.impl(_name, only_inlined(_cell), "PrivateUse1")

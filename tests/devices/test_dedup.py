@@ -18,6 +18,17 @@ def test_a_draw_on_the_device_is_refused(device, keys_on_device):
         dedup(lambda rows: nn.functional.dropout(rows.to(device)), dim=0)(x)
 
 
+def test_dropout_inside_cudnn_s_lstm_is_refused():
+    """The draw is refused before the kernel is looked up, so any build of torch will do."""
+
+    def lstm(rows):
+        sizes, options = (2, 3, 0, 2), (True, 0.5, True, False, [], None)  # dropout, in training
+        return torch.ops.aten._cudnn_rnn(rows, [], 4, None, rows, rows, *sizes, *options)[0]
+
+    with pytest.raises(ValueError, match=r"draws random numbers \(aten::_cudnn_rnn"):
+        dedup(lstm, dim=0)(torch.ones(4, 1, 3))
+
+
 def test_keys_and_outputs_may_be_on_different_devices(device):
     x, lengths = torch.randn(2, 3, 1)[[0, 1, 0, 0]].to(device), torch.tensor([3, 2, 3, 1])
     w = torch.ones(1, device=device, requires_grad=True)

@@ -6,40 +6,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from functx import jacobian_sparsity
+from tests.devices.cells import CELLS, gru_cell, lstm_cell
 from tests.sparse.oracles import dense_jacobian, ever_nonzero, point
 
 aten = torch.ops.aten
-
-
-def gru_cell(inputs, hiddens, h, input_bias=None, hidden_bias=None):
-    (a, b, c), (d, e, f) = (inputs + input_bias).chunk(3, 1), (hiddens + hidden_bias).chunk(3, 1)
-    reset, update = (a + d).sigmoid(), (b + e).sigmoid()
-    new = (c + reset * f).tanh()
-    return new + update * (h - new), torch.cat([reset, update, new, h, f], 1)
-
-
-def gru_cell_backward(grad, saved, has_bias):
-    reset, update, new, h, f = saved.chunk(5, 1)
-    of_new = grad * (1 - update) * (1 - new**2)
-    shared = [of_new * f * reset * (1 - reset), grad * (h - new) * update * (1 - update)]
-    inputs, hiddens = torch.cat([*shared, of_new], 1), torch.cat([*shared, of_new * reset], 1)
-    return inputs, hiddens, grad * update, inputs.sum(0), hiddens.sum(0)
-
-
-def lstm_cell(inputs, hiddens, c, input_bias=None, hidden_bias=None):
-    i, f, g, o = (inputs + hiddens + input_bias + hidden_bias).chunk(4, 1)
-    i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
-    c = f * c + i * g
-    return o * c.tanh(), c, torch.cat([i, f, g, o], 1)
-
-
-def lstm_cell_backward(of_h, of_c, before, c, saved, has_bias):
-    i, f, g, o = saved.chunk(4, 1)
-    of_h, of_c = (0 if x is None else x for x in (of_h, of_c))
-    of_c = of_c + of_h * o * (1 - c.tanh() ** 2)
-    gates = [of_c * g * i * (1 - i), of_c * before * f * (1 - f), of_c * i * (1 - g**2)]
-    gates = torch.cat([*gates, of_h * c.tanh() * o * (1 - o)], 1)
-    return gates, of_c * f, gates.sum(0)
 
 
 def linear_backward(x, grad, weight, _):
@@ -65,10 +35,8 @@ def cudnn_batch_norm_backward(x, grad, weight, *rest):
 @pytest.fixture(autouse=True)
 def _stand_ins():
     library = torch.library.Library("aten", "IMPL")
-    library.impl("_thnn_fused_gru_cell", gru_cell, "CPU")
-    library.impl("_thnn_fused_gru_cell_backward", gru_cell_backward, "CPU")
-    library.impl("_thnn_fused_lstm_cell", lstm_cell, "CPU")
-    library.impl("_thnn_fused_lstm_cell_backward_impl", lstm_cell_backward, "CPU")
+    for name, kernel in CELLS.items():
+        library.impl(name, kernel, "CPU")
     for kernel in (linear_backward, max_pool2d_backward):
         library.impl(kernel.__name__, kernel, "CPU")
     yield

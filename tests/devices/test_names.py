@@ -40,6 +40,16 @@ def test_equals_the_cpu(name, device):
     assert_equals_the_cpu(name, device, 1e-4)
 
 
+@each_job
+def test_the_default_device_changes_nothing(name, device):
+    """After `torch.set_default_device`, functx's own tensors still follow the arguments."""
+    for where in (device, torch.device("cpu")):
+        call, wanted = built(name, where), built(name, where)()
+        with device:
+            got = call()
+        assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.simulated
 @pytest.mark.parametrize("backend", ["cuda", "mps"])
 @each_job
@@ -83,6 +93,13 @@ def test_traffic_does_not_grow_with_the_size(name, device):
 def test_syncs_are_as_the_manual_says(name, device):
     syncs, allowed = traffic(name, device, 3)["syncs"], SYNCS[name.partition("__")[0]]
     assert syncs > 0 if allowed is None else syncs <= allowed
+
+
+def test_own_operators_stay_out_of_cuda_graphs():
+    """They read values, which a captured graph cannot do."""
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("functx::")]
+    operators = [getattr(torch.ops.functx, name.removeprefix("functx::")) for name in names]
+    assert operators and all(torch.Tag.cudagraph_unsafe in op.default.tags for op in operators)
 
 
 def test_plots(device):

@@ -1,10 +1,15 @@
+"""The per-sample transforms with parameters on a device."""
+
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from functx import params_of, per_sample_jacrev, per_sample_norms
+from functx import ntk, params_of, per_sample_jacrev, per_sample_norms
 
 
 def test_lists_and_arrays_go_to_the_parameters(device):
@@ -36,3 +41,17 @@ def test_state_advances_once(device):
     module.load_state_dict(start)
     got = per_sample_norms(module.to(device), chunk_size=1)(params_of(module), x.to(device))
     assert_close(got.cpu(), wanted)
+
+
+def test_ranks_gather_on_the_device_of_the_parameters(device, tmp_path):
+    """NCCL gathers objects on the current device, which is the first for a rank that sets none."""
+    w, x = torch.randn(3).to(device), torch.randn(4, 3).to(device)
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        with mock.patch("torch.accelerator.device_index") as made_current:
+            kernel = ntk(torch.dot, group=dist.group.WORLD)(w, x)
+    finally:
+        dist.destroy_process_group()
+    made_current.assert_called_with(device.index)
+    made_current.return_value.__enter__.assert_called()
+    assert_close(kernel, x @ x.T)

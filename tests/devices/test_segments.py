@@ -26,8 +26,3 @@ def test_a_deterministic_or_complex_product(device, dtype):
         torch.use_deterministic_algorithms(False)
     assert_close(got, step(x))
     assert "go to the CPU" in messages[0]
-
-
-def test_operators_that_read_values_stay_out_of_cuda_graphs():
-    for name in ("segments", "segments_vjp", "extract", "overlap_add"):
-        assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.functx, name).default.tags

@@ -1,5 +1,8 @@
 """The simulated device must show the faults that it exists to find."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -48,3 +51,22 @@ def test_rounds_products_to_tf32(device, simulated):
     assert (x @ one).tolist() == x.tolist()
     with simulated.tf32():
         assert (x @ one).tolist() == [[1], [1 + 2**-10]]
+
+
+def test_refuses_a_generator_of_the_cpu(device):
+    with pytest.raises(RuntimeError, match="expected a generator on"):
+        torch.rand(2, device=device, generator=torch.Generator())
+
+
+def test_a_hook_s_error_reaches_the_caller(device):
+    x = torch.ones(2, device=device, requires_grad=True)
+    x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        x.sum().backward()
+
+
+def test_tensors_can_be_copied_and_pickled(device):
+    x = torch.ones(2, device=device)
+    copies = copy.deepcopy(x), pickle.loads(pickle.dumps(x))
+    x += 1
+    assert [(y.device, y.tolist()) for y in copies] == [(device, [1, 1])] * 2

@@ -12,7 +12,7 @@ from functx._core import pytree
 from functx._core.arguments import split_tensors
 from functx._core.checks import as_tensor, check_callable, describe, named_after
 from functx._core.devices import device_of, product_eps
-from functx._core.dtypes import accumulation_dtype
+from functx._core.dtypes import accumulation_dtype, is_inexact
 from functx._core.eager import uncompiled
 from functx._core.modes import is_autocast
 from functx._core.pytree import Tree
@@ -164,7 +164,7 @@ class _Call:
 
         def one_example(*tensors: Tensor) -> list[Tensor]:
             # Solvers write into their arguments, and may return a buffer that they use again.
-            copies = [x.clone() if x.is_floating_point() else x for x in tensors]
+            copies = [x.clone() if is_inexact(x.dtype) else x for x in tensors]
             x0, args = pytree.unflatten(self._skeleton, copies[:count]), self._join(copies[count:])
             with self.closure.detached(grad_mode):
                 leaves, skeleton = self._leaves(solver(x0, *args), "the result of solver")

@@ -71,8 +71,9 @@ def overload_with_generator(op: Operator) -> Operator | None:
 def pure_form_of(op: Operator) -> Operator | None:
     """ATen's operator that returns what the in-place or `out=` operator `op` writes, if any."""
 
-    def signature(overload: Operator) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+    def signature(overload: Operator) -> list[tuple[str, str, Any]]:
+        given = [a for a in overload._schema.arguments if not a.is_out]
+        return [(a.name, str(a.type), a.default_value) for a in given]
 
     packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"), None)
     for name in packet.overloads() if packet is not None and op.namespace == "aten" else ():

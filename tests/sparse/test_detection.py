@@ -100,7 +100,7 @@ def test_examples_of_a_batch_share_the_union():
 
 
 def test_random_masks_are_not_fixed():
-    assert_close(pattern_of(lambda x: F.dropout(x, 0.9) * torch.rand(4).round()), EYE)
+    assert_close(pattern_of(lambda x: F.dropout(F.dropout(x, 0.9)) * torch.rand(4).round()), EYE)
 
 
 @pytest.mark.parametrize("draw", ["exponential_", "uniform_", "normal_", "cauchy_"])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from functx._core.guards import checked
+from functx._sparse.indices import summed, taken
 from functx._sparse.plan import Plan
 from functx._torch.questions import anywhere
 from functx._torch.running import is_traced
@@ -25,17 +26,17 @@ def check_complete(
 ) -> Tensor:
     """Return `values`, or raise if `probed`, the product with the probe, shows a missing entry."""
     probe, rows, columns = plan.probe, plan.rows, plan.columns
-    suspicion = disagreement(values, probed, probe, rows, columns, tolerance(eps))
+    suspicion = disagreement(values, probed, probe, rows, columns, _tolerance(eps))
     if suspicion is None:
         return values
     gap, noise = suspicion
     suspect = gap > noise
     # Not the largest gap: that may be the rounding of a block of huge entries, as under TF32.
     worst = torch.where(suspect, gap / noise, 0).argmax()
-    known = torch.zeros_like(probe).scatter_add(0, rows, (columns == worst).to(probe.dtype))
+    known = summed((columns == worst).to(probe.dtype), rows, probe.shape[0])
     outside = product(torch.where(known > 0, 0, probe)).detach().abs()
     at_worst = torch.arange(plan.width, device=values.device) == worst
-    message = missing("row {value}" if plan.kind == "columns" else "column {value}")
+    message = _missing("row {value}" if plan.kind == "columns" else "column {value}")
     return require(values, at_worst & suspect & (outside > noise), message)
 
 
@@ -49,17 +50,17 @@ def check_lacking(
     """
     if anywhere(lacking != 0):
         sizes, own = magnitudes(), columns[-len(lacking) :]
-        sums = sizes.new_zeros(int(columns.max()) + 1).scatter_add(0, columns, sizes)
-        noise = with_spill(tolerance(eps) * sums).gather(0, own)
-        checked(lacking, lacking.abs() > noise, own, missing("column {value}"))
+        sums = summed(sizes, columns, int(columns.max()) + 1)
+        noise = _with_spill(_tolerance(eps) * sums).gather(0, own)
+        checked(lacking, lacking.abs() > noise, own, _missing("column {value}"))
 
 
-def missing(where: str) -> str:
+def _missing(where: str) -> str:
     """The message for an entry that the pattern lacks."""
     return f"pattern misses an entry in {where}; detect it again for these arguments"
 
 
-def tolerance(eps: float) -> float:
+def _tolerance(eps: float) -> float:
     """How small an entry may be, beside the others of its column, and pass for rounding."""
     return min(64 * eps, eps**0.5)
 
@@ -75,17 +76,17 @@ def disagreement(
     if 0 in (actual.shape[0], weights.shape[0]):
         return None
     # The weights are float32, so these products are no narrower.
-    terms = values.detach() * weights.float().gather(0, rows)
+    terms = values.detach() * taken(weights.float(), rows)
     zeros = terms.new_zeros(actual.shape)
     gap = (actual.detach() - zeros.scatter_add(0, columns, terms)).abs()
     noise = rtol * zeros.scatter_add(0, columns, terms.abs())
     if not (is_traced() or anywhere(gap > noise)):
         return None
-    noise = with_spill(noise)
+    noise = _with_spill(noise)
     return (gap.nan_to_num(0, 0), noise) if is_traced() or anywhere(gap > noise) else None
 
 
-def with_spill(noise: Tensor) -> Tensor:
+def _with_spill(noise: Tensor) -> Tensor:
     """Each column's rounding error, and what may spill over from other columns, as in an FFT.
 
     Their geometric mean measures that without letting one huge entry hide what is missing.

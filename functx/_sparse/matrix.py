@@ -223,9 +223,13 @@ class SparseMatrix:
             )
         self._check_broadcasts(other.shape)
         pattern, indices = uncompiled(structure.product)(self.pattern, other.pattern)
-        left, right, targets = indices.on(self.values.device)
         a, b, dtype = _widened(self.values, other.values)
-        values = summed(taken(a, left) * taken(b, right), targets, pattern.nnz)
+        positions, sums = indices.on(a.device), []
+        for left, right, targets in zip(*[positions[at::3] for at in range(3)], strict=True):
+            first = taken(a, left.flatten()).unflatten(-1, left.shape)
+            second = taken(b, right.flatten()).unflatten(-1, right.shape)
+            sums.append(summed((first * second).flatten(-left.ndim), targets, pattern.nnz))
+        values = sum(sums[1:], sums[0])
         return SparseMatrix(values.to(dtype), pattern)
 
     def _solved(self, values: Tensor, vectors: Tensor) -> Tensor:

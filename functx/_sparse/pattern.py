@@ -10,15 +10,20 @@ from torch import Tensor
 
 from functx._core.checks import as_tensor, describe
 from functx._sparse.indices import Indices
-from functx._sparse.plan import Plan
-from functx._sparse.setting import check_dense_fits, check_entries, plain_tensors, require_extra
-from functx._torch.constants import while_tracing
+from functx._sparse.plan import Plan, planned
+from functx._sparse.setting import (
+    Kept,
+    check_dense_fits,
+    check_entries,
+    plain_tensors,
+    require_extra,
+)
 from functx._torch.wrappers import whole_batch
 
 _FORMAT = 1  # of a pickled Sparsity
 
 
-class Sparsity:
+class Sparsity(Kept):
     """The entries of an `[m, n]` matrix that may be nonzero, in row-major order, with colours.
 
     `jacobian_sparsity` and `hessian_sparsity` detect one. It never changes, equals any other with
@@ -52,7 +57,7 @@ class Sparsity:
     def _colored_for(cls, pattern: Any, purpose: str) -> "Sparsity":
         self = cls._of(*_entries_of(pattern))
         self._purpose = purpose
-        self._color(purpose)
+        self._plan_for(purpose)
         return self
 
     def _start(self, shape: tuple[int, int], rows: Tensor, columns: Tensor) -> None:
@@ -90,45 +95,33 @@ class Sparsity:
 
     def _entries(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each entry's row, column and colour, as int64 tensors `[nnz]` on the CPU."""
-        return self._rows, self._columns, self._plan_for(self._purpose).entry_colors()
+        plan = self._plan_for(self._purpose)
+        return self._rows, self._columns, plan.slots // max(plan.width, 1)
 
     def _row_starts(self) -> Tensor:
         """`[m + 1]`, the row pointers of the CSR format."""
         return torch.searchsorted(self._rows, torch.arange(self._shape[0] + 1, device="cpu"))
 
-    def _plan_for(self, purpose: str) -> Plan:
+    def _plan_for(self, purpose: str, device: torch.device | str = "cpu") -> Plan:
         """The plan for "jacobian", "hessian" or "rows", which is coloured when first wanted."""
-        self._color(purpose)
-        return getattr(self, f"_plan_{purpose}")
+        return self._kept(f"{purpose}_{device}")
 
-    def __getattr__(self, name: str) -> Any:
-        # The guards of a compiled function come here with a pattern that has no colours yet.
-        if name not in ("_plan_jacobian", "_plan_hessian", "_plan_rows"):
-            raise AttributeError(f"'Sparsity' object has no attribute '{name}'")
-        return self._plan_for(name.removeprefix("_plan_"))
+    def _make(self, key: str) -> Plan:
+        purpose, _, device = key.partition("_")
+        if device != "cpu":
+            return self._plan_for(purpose).to(device)
+        matrix = self.to_scipy()
+        from functx._sparse.coloring import color
 
-    @while_tracing
-    def _color(self, purpose: str) -> None:
-        if f"_plan_{purpose}" not in vars(self):
-            matrix = self.to_scipy()
-            from functx._sparse.coloring import color
-
-            with plain_tensors():
-                kind, colors = color(matrix, purpose)
-                self._keep_colors(purpose, kind, torch.from_numpy(colors))
-
-    def _keep_colors(self, purpose: str, kind: str, colors: Tensor) -> None:
-        # Not in a dict, of which the compiler would see only the keys that it first found there.
-        setattr(
-            self, f"_plan_{purpose}", Plan(self._shape, self._rows, self._columns, kind, colors)
-        )
+        kind, colors = color(matrix, purpose)
+        return planned(self._shape, self._rows, self._columns, kind, torch.from_numpy(colors))
 
     def _to_scipy(self, values: Tensor) -> Any:
         require_extra()
         from scipy.sparse import csr_array
 
         parts = (values, self._columns, self._row_starts())
-        # SciPy's direct solvers take only 32-bit indices, and some of its methods work in place.
+        # An older SciPy's direct solvers take only 32-bit indices. Some methods work in place.
         index = "int32" if max(self._shape) < 2**31 else "int64"
         data, indices, starts = (part.numpy(force=True) for part in parts)
         return csr_array((data.copy(), indices.astype(index), starts.astype(index)), self._shape)
@@ -175,7 +168,9 @@ class Sparsity:
             rows = torch.repeat_interleave(_from_bytes(state["row_starts"]).diff())
             self._start(state["shape"], rows, _from_bytes(state["columns"]))
             self._purpose = state["purpose"]
-            self._keep_colors(self._purpose, state["kind"], _from_bytes(state["colors"]))
+            colors = _from_bytes(state["colors"])
+            plan = planned(self._shape, rows, self._columns, state["kind"], colors)
+            self._keep(f"{self._purpose}_cpu", plan)
 
 
 def _entries_of(pattern: Any) -> tuple[tuple[int, int], Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """A call of the user's function, seen as a map from one vector to another."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +11,21 @@ from torch.autograd.graph import get_gradient_edge
 from functx._core import pytree
 from functx._core.arguments import FlatFunction
 from functx._core.checks import as_tensor, describe
-from functx._portable import transformable
-from functx._sparse.strides import displaced, refusing_assumed_strides
+from functx._torch.calls import Calls
+from functx._torch.wrappers import storage_id
 from functx._trees import ravel_pytree
+
+_AS_STRIDED = (torch.as_strided, Tensor.as_strided, Tensor.as_strided_)
+
+
+class Options(NamedTuple):
+    """What is the same in each call of `sparse_jacobian(f, ...)` or `sparse_hessian(f, ...)`."""
+
+    purpose: str  # "jacobian" or "hessian"
+    chunk_size: int | None
+    check: bool
+    once: bool  # whether each pattern serves only one call
+    family: Any  # the same for functions that are likely to run the same operations
 
 
 class Problem:
@@ -21,7 +34,6 @@ class Problem:
     Attributes:
         x: `[n]`, the point.
         dtypes: The types of the leaves of the inputs, and of the outputs once `f` has run.
-        maker: Is the same for functions that are likely to run the same operations.
         with_aux: Pairs a result with the aux that holds the given tensors, if `f` has one.
     """
 
@@ -33,13 +45,12 @@ class Problem:
         kwargs: dict[str, Any],
         has_aux: bool,
     ) -> None:
-        self._flat = flat = FlatFunction(transformable(f), args, kwargs, argnums, has_aux)
-        self.maker = getattr(f, "__code__", type(f))
+        self._flat = flat = FlatFunction(f, args, kwargs, argnums, has_aux)
         self.with_aux = flat.with_aux
         self.dtypes: list[torch.dtype] = []
         for at in flat.positions:
             self.dtypes += _real_dtypes(args[at], f"argument {at}", "leave it out of argnums")
-        self._restore, self._displaced = None, displaced(flat.leaves)
+        self._restore = None
         if len(flat.leaves) == 1 and isinstance(flat.leaves[0], Tensor):
             self.x = flat.leaves[0].flatten()  # Ravelling would show in a small problem's time.
         else:
@@ -71,7 +82,7 @@ class Problem:
         views = [_shaped(x, self._flat.leaves[0].shape)] if restore is None else restore(x)
         # Copies, so that f may write into its arguments, which views of x would forbid.
         copies = [view.clone() for view in views]
-        with refusing_assumed_strides(self._displaced, copies):
+        with _refusing_assumed_strides(self._flat.leaves, copies):
             result, aux = self._flat(copies)
         self.dtypes = self.dtypes + _real_dtypes(result, "the output of f", "use has_aux=True")
         return (result if isinstance(result, Tensor) else ravel_pytree(result)[0]), aux
@@ -88,6 +99,37 @@ def backward(y: Tensor, x: Tensor, seed: Tensor, create_graph: bool) -> Tensor:
         if gradient is not None:
             return gradient
     return torch.zeros_like(x)
+
+
+def _refusing_assumed_strides(
+    leaves: list[Any], copies: list[Tensor]
+) -> AbstractContextManager[Any]:
+    """Let `as_strided` raise rather than misread the contiguous copy of a leaf that is a slice.
+
+    Only a function mode can tell fixed positions from those that `f` took from the copy itself.
+    """
+    if torch.compiler.is_compiling():
+        return nullcontext()
+    was_contiguous = {
+        storage_id(copy): leaf.is_contiguous()
+        for leaf, copy in zip(leaves, copies, strict=True)
+        if isinstance(leaf, Tensor) and (leaf.storage_offset() or not leaf.is_contiguous())
+    }
+
+    def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in (Tensor.stride, Tensor.storage_offset):  # Then `f` assumes nothing.
+            was_contiguous.pop(storage_id(args[0]), None)
+        elif func in _AS_STRIDED:
+            storage = storage_id(args[0] if args else kwargs["input"])
+            offset = args[3] if len(args) > 3 else kwargs.get("storage_offset")
+            if storage in was_contiguous and not (was_contiguous[storage] and offset is None):
+                raise ValueError(
+                    "f calls as_strided on an argument that is a slice or is not contiguous, "
+                    "but gets a copy; pass a contiguous clone, and count from its start"
+                )
+        return func(*args, **kwargs)
+
+    return Calls(call) if was_contiguous else nullcontext()
 
 
 def _shaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:

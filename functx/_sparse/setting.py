@@ -4,10 +4,12 @@ import importlib
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from functx._core.memory import check_fits
+from functx._torch.constants import while_tracing
 from functx._torch.intercepting import unwatched
 from functx._torch.running import outside_transforms
 
@@ -35,6 +37,33 @@ def plain_tensors() -> Iterator[None]:
     """Make tensors that can outlive the running transforms and modes, and live on the CPU."""
     with unwatched(), outside_transforms(), torch.inference_mode(False), torch.device("cpu"):
         yield
+
+
+class Kept:
+    """Keeps what `_make(key)` returns, as plain tensors, also if compiled code is the first to ask.
+
+    Each result is an attribute, which a compiled graph takes as an input. Of a dict, the compiler
+    would see only the keys that it first found there.
+    """
+
+    def _make(self, key: str) -> Any:
+        raise NotImplementedError
+
+    def _kept(self, key: str) -> Any:
+        self._keep(key)
+        return getattr(self, f"_kept_{key}")
+
+    @while_tracing
+    def _keep(self, key: str, given: Any = None) -> None:
+        if f"_kept_{key}" not in vars(self):
+            with plain_tensors():
+                setattr(self, f"_kept_{key}", given or self._make(key))
+
+    def __getattr__(self, name: str) -> Any:
+        # The guards of a compiled function come here with an object that has made nothing yet.
+        if not name.startswith("_kept_"):
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+        return self._kept(name.removeprefix("_kept_"))
 
 
 def check_entries(count: int) -> None:

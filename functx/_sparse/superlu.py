@@ -30,8 +30,7 @@ class Factors:
         starts = np.searchsorted(rows, np.arange(size + 1)).astype(np.int32)
         self._matrix = matrix = csr_array((values, columns.astype(np.int32), starts), (size, size))
         with np.errstate(all="ignore"):
-            self._scales, options = _strategy(matrix, rows)
-            self._matrix.data = values * self._scales[rows] * self._scales[columns]
+            self._scales, matrix.data, options = _strategy(matrix, rows, columns)
             try:
                 self._lu = splu(matrix.tocsc(), **options)
             except RuntimeError as error:
@@ -69,8 +68,10 @@ class Factors:
         self._refines = bool((abs(b - matrix @ x) > _ROUNDINGS * eps * (terms + b)).any())
 
 
-def _strategy(matrix: csr_array, rows: Array) -> tuple[Array, dict[str, Any]]:
-    """Powers of two by which to scale both the rows and the columns, and the options of `splu`.
+def _strategy(
+    matrix: csr_array, rows: Array, columns: Array
+) -> tuple[Array, Array, dict[str, Any]]:
+    """Powers of two to scale both rows and columns by, the scaled values, and `splu`'s options.
 
     Where pivots can stay on the diagonal, as in most meshes and normal equations, an ordering of
     `A + Aᵀ` leaves far less fill than SuperLU's default, which allows for any pivots.
@@ -78,17 +79,22 @@ def _strategy(matrix: csr_array, rows: Array) -> tuple[Array, dict[str, Any]]:
     diagonal, size = abs(matrix.diagonal()), matrix.shape[0]
     if diagonal.all():
         scales = np.ldexp(np.ones_like(diagonal), -(np.frexp(diagonal)[1] // 2))
-        if (abs(matrix.data) * scales[rows] * scales[matrix.indices]).max() <= 10:
+        scaled = matrix.data * scales.take(rows) * scales.take(columns)
+        if abs(scaled).max() <= 10:
             # Minimum degree takes quadratic time over a full row or column, which COLAMD skips.
-            fullest = max(np.diff(matrix.indptr).max(), np.bincount(matrix.indices).max())
-            return scales, {
-                "permc_spec": "COLAMD" if 2 * fullest > size else "MMD_AT_PLUS_A",
-                "diag_pivot_thresh": _PIVOT_SHARE,
-                "options": {"SymmetricMode": True},
-            }
+            fullest = max(np.diff(matrix.indptr).max(), np.bincount(columns).max())
+            return (
+                scales,
+                scaled,
+                {
+                    "permc_spec": "COLAMD" if 2 * fullest > size else "MMD_AT_PLUS_A",
+                    "diag_pivot_thresh": _PIVOT_SHARE,
+                    "options": {"SymmetricMode": True},
+                },
+            )
     elif (rank := structural_rank(matrix != 0)) < size:  # SuperLU may crash on such a matrix.
         raise _singular(f"its zeros allow a rank of at most {rank} of {size}", matrix.dtype)
-    return np.ones_like(diagonal), {}
+    return np.ones_like(diagonal), matrix.data, {}
 
 
 def _singular(reason: str, dtype: Any) -> LinAlgError:

@@ -10,10 +10,11 @@ from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
 from functx._core.eager import uncompiled
 from functx._core.modes import outside_inference_mode
+from functx._portable import transformable
 from functx._sparse.evaluation import evaluate
 from functx._sparse.matrix import SparseMatrix
 from functx._sparse.pattern import Sparsity
-from functx._sparse.problem import Problem
+from functx._sparse.problem import Options, Problem
 from functx._sparse.setting import plain_tensors, require_extra
 
 
@@ -137,10 +138,10 @@ def sparse_hessian(
 
 def _detector(f: Callable[..., Any], argnums: Argnums, purpose: str) -> Callable[..., Sparsity]:
     check_callable(f, f"{purpose}_sparsity")
-    positions = check_argnums(argnums)
+    portable, positions = transformable(f), check_argnums(argnums)
 
     def detected(*args: Any, **kwargs: Any) -> Sparsity:
-        return uncompiled(_detect)(Problem(f, positions, args, kwargs, False), purpose)
+        return uncompiled(_detect)(Problem(portable, positions, args, kwargs, False), purpose)
 
     return named_after(f, detected)
 
@@ -155,24 +156,20 @@ def _evaluator(
     purpose: str,
 ) -> Callable[..., Any]:
     check_callable(f, f"sparse_{purpose}")
-    positions, chunk_size = check_argnums(argnums), check_chunk_size(chunk_size)
+    portable, positions = transformable(f), check_argnums(argnums)
+    # Closures of one function mostly run the same operations, and so do modules of one class.
+    family = getattr(f, "__code__", type(f))
+    options = Options(purpose, check_chunk_size(chunk_size), bool(check), pattern is None, family)
     if all(isinstance(i, int) for i in (pattern if isinstance(pattern, tuple) else [pattern])):
         raise TypeError(f"pattern must be a matrix, got {pattern}; write argnums={pattern}")
     if not (pattern is None or isinstance(pattern, Sparsity)):
         pattern = uncompiled(Sparsity._colored_for)(pattern, purpose)
 
     def evaluated(*args: Any, **kwargs: Any) -> Any:
-        problem = Problem(f, positions, args, kwargs, has_aux)
+        problem = Problem(portable, positions, args, kwargs, has_aux)
         found = _detect(problem, purpose) if pattern is None else pattern
         with outside_inference_mode():
-            values, aux = evaluate(
-                problem,
-                found,
-                purpose,
-                chunk_size,
-                bool(check),
-                "once" if pattern is None else "often",
-            )
+            values, aux = evaluate(problem, found, options)
         return problem.with_aux(SparseMatrix(values, found), aux)
 
     def detected_and_evaluated(*args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
+from functx._torch.constants import while_tracing
+
 _LOCK = threading.Lock()
 _own_hooks = 0
 
@@ -18,6 +20,15 @@ def hooks_so_far() -> int:
     """
     with _LOCK:
         return RemovableHandle.next_id - _own_hooks
+
+
+@while_tracing
+def has_traced_hook() -> bool:
+    """Whether the compiler's front end has met a hook, which it notes but does not yet register."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    nodes = InstructionTranslator.current_tx().output.graph.nodes
+    return any("register_hook" in str(node.target) for node in nodes)
 
 
 @contextmanager

@@ -49,6 +49,20 @@ def test_a_pattern_is_uploaded_once(f, device):
     assert counts["syncs"] <= 3
 
 
+@pytest.mark.simulated
+@pytest.mark.parametrize("f", [by_rows, by_columns, by_elements])
+def test_also_if_every_call_is_compiled(f, device):
+    from tests.devices import simulated
+
+    jacobian, x, cells, wanted = problem(f, device)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: jacobian(x, cells).to_dense(), backend="aot_eager")
+    assert_close(compiled(x).cpu(), wanted, rtol=1e-4, atol=1e-4)
+    with simulated.counting() as counts:
+        compiled(x)
+    assert counts["uploads"] == 0
+
+
 def blocks(device):
     """Two dense blocks, the first scaled by 1e4, and their pattern."""
     matrix = torch.block_diag(1e4 * torch.randn(8, 8), torch.randn(8, 8))

@@ -56,6 +56,26 @@ def test_random_matrices(sizes, density, leads, dtype):
     assert_same(a.add_diagonal(0.1), A + 0.1 * torch.eye(m, n, dtype=dtype))
 
 
+@pytest.mark.parametrize("odd", [0, 3])
+def test_products_with_many_outer_products_of_a_few_shapes(odd):
+    """Six shapes are frequent, and the first rows have shapes of their own."""
+    counts = torch.tensor([[20], [21], [22]]).repeat(100, 1)
+    first = torch.rand(300, 40).argsort() < counts
+    second = torch.rand(300, 30).argsort() < counts.sort(0).values.clamp(max=21)
+    if odd:
+        first[:odd], second[0] = torch.rand(odd, 40) < 0.2, False
+    (a, A), (b, B) = pair(first, 2), pair(second)
+    assert_same(a.T @ b, A.mT @ B)
+    assert_same(b.T @ b, B.T @ B)
+    weights = point(2, 40, 30)
+
+    def weighed(values):
+        return ((a.T @ SparseMatrix(values, b.pattern)).to_dense() * weights).sum()
+
+    gradients = torch.vmap(torch.func.grad(weighed))(b.values.expand(2, -1))
+    assert_close(gradients[1], (A @ weights).sum(0)[second])
+
+
 def test_lawful():
     first, second = Sparsity(FIRST), Sparsity(SECOND)
 

@@ -12,10 +12,9 @@ from torch import linalg
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
-from functx import Sparsity, segment_reduce, transformable
-from functx._sparse.elements.assembly import blocks_of
-from functx._sparse.elements.chain import Chain
-from functx._sparse.elements.choice import Assembler, indices_of
+from functx import segment_reduce, transformable
+from functx._sparse.elements.assembly import assembled, blocks_of
+from functx._sparse.elements.kept import Layouts
 from functx._sparse.elements.reading import read
 from functx._sparse.elements.rules import RULES
 from functx._torch.recording import record
@@ -34,16 +33,15 @@ EYE = torch.eye(3, dtype=torch.float64)
 def assert_assembles(f, x, most=None):
     """`f`'s chain gives its dense Jacobian, and no stage takes more than `most` products."""
     call = record(lambda x: (transformable(f)(x.clone()).flatten(), []), x)
-    wanted, recording = dense_jacobian(f, x), read(call.end, call.start)
-    if recording is None:
+    wanted, graph = dense_jacobian(f, x), read(call.end, call.start)
+    if graph is None:
         assert most is None and not wanted.any()
         return
-    plan = Sparsity(torch.ones(len(call.y), x.numel(), dtype=torch.bool))._plan_for("jacobian")
-    assembler = Assembler(Chain(recording.outline), plan)
-    layout = assembler.layout(indices_of(assembler.chain, recording), x)
-    got = assembler.values(blocks_of(assembler.chain, recording.nodes, None), layout, None)
+    layouts = Layouts(*torch.ones_like(wanted).nonzero().T)
+    layout = layouts.of(graph.chain, graph.indices, x.dtype, x.device)
+    got = assembled(blocks_of(graph, None), layout, None)
     assert_close(got.view_as(wanted), wanted, rtol=1e-10, atol=1e-10)
-    assert most is None or max(s.products for s in assembler.chain.stages.values()) <= most
+    assert most is None or max(s.products for s in graph.chain.stages.values()) <= most
 
 
 def scattered(shares):
@@ -213,7 +211,8 @@ def test_a_custom_function_is_not_known_by_its_name():
         setup_context = staticmethod(lambda ctx, inputs, output: None)
         backward = staticmethod(lambda ctx, cotangent: cotangent.flip(0))
 
-    assert_assembles(lambda u: scattered(Sin.apply(u[CELLS].cos())), point(NODES))
+    for function in (Sin, type("Tanh", (Sin,), {})):  # `TanhBackward` has a rule of its own.
+        assert_assembles(lambda u, f=function: scattered(f.apply(u[CELLS].cos())), point(NODES))
 
 
 def test_every_rule_names_a_node_of_torch():

@@ -118,6 +118,32 @@ def test_compiled_code_follows_its_indices_and_its_pattern():
         ends[:, 1] = ends[:, 1].roll(4)
 
 
+def test_a_compiled_stencil_needs_no_operator_and_follows_its_pattern():
+    def stencil(u):
+        edged = F.pad(u, (3, 3))
+        return u.exp() - edged[:-6] - edged[2:-4] - edged[4:-2] - edged[6:]
+
+    u = point(1500)
+    wanted = u.exp().diag() - sum(torch.ones(1500 - abs(k)).diag(k) for k in (-3, -1, 1, 3))
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda pattern: sparse_jacobian(stencil, pattern)(u).values,
+        backend="aot_eager",
+        fullgraph=True,
+        dynamic=False,
+    )
+    for corner in [(0, -1), (-1, 0)]:
+        mask = wanted != 0
+        mask[corner] = True
+        assert_close(compiled(pattern := Sparsity(mask)), wanted[mask])
+    with operators_run() as ran:
+        compiled(pattern)
+    assert (ran["scatter_add"], ran["functx::assemble"]) == (1, 0)
+    mask[1, 2] = False
+    with pytest.raises(ValueError, match="misses an entry in column 2"):
+        compiled(Sparsity(mask))
+
+
 def test_a_hessian_nests():
     compared = by_elements(energy), plain(energy), point(NODES), point(2)
     with only_fast_paths():
@@ -216,9 +242,10 @@ def test_batched_indices_take_colours():
     assert "vmap gives each example other indices" in messages[0]
 
 
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated")  # by torch 2.11, for a hook
 def test_a_hook_that_mixes_elements_takes_colours():
     def f(u):
-        shares = u[ENDS].sin().prod(1)
+        shares = u[ENDS].sin().sum(1)
         shares.register_hook(lambda cotangent: cotangent.roll(1))
         return torch.zeros_like(u).index_add(0, FIRST, shares)
 
@@ -226,6 +253,9 @@ def test_a_hook_that_mixes_elements_takes_colours():
     with slow_paths() as messages:
         assert_close(by_elements(f, check=False)(u), dense_jacobian(f, u))
     assert "hook" in messages[0]
+    torch.compiler.reset()
+    compiled = torch.compile(by_elements(f, check=False), backend="aot_eager")
+    assert_close(compiled(u), dense_jacobian(f, u))
 
 
 def test_an_operation_with_no_rule_is_named_on_each_call():
@@ -237,7 +267,7 @@ def test_an_operation_with_no_rule_is_named_on_each_call():
     with slow_paths() as messages:
         for _ in range(2):
             assert_close(jacobian(u).to_dense(), dense_jacobian(f, u))
-    assert ["RenormBackward0 may mix the elements" in message for message in messages] == [True] * 2
+    assert ["Renorm may mix the elements" in message for message in messages] == [True] * 2
 
 
 def test_a_hub_between_two_rounds_takes_colours():

@@ -57,6 +57,17 @@ def test_compiled_products_are_read_in_any_layout(f, chunk_size):
     assert_close(matrix.to_dense(), jacrev(f)(x).reshape(-1, 6))
 
 
+def test_columns_compile_in_float32():
+    def f(x):
+        return x.sin() * x[0]
+
+    x = torch.randn(6)
+    jacobian = sparse_jacobian(f, jacobian_sparsity(f)(x))
+    torch.compiler.reset()
+    matrix = torch.compile(jacobian, backend="aot_eager", fullgraph=True)(x)
+    assert_close(matrix.to_dense(), jacrev(f)(x))
+
+
 def test_compiles_for_values_on_another_device():
     jacobian = sparse_jacobian(banded, jacobian_sparsity(banded)(point(6)))
     torch.compiler.reset()

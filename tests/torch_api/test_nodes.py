@@ -1,9 +1,10 @@
 """What autograd's nodes show of their operations."""
 
+import pytest
 import torch
 
 from functx._torch.graph import argument_of, results_of
-from functx._torch.hooks import hooks_so_far, stopping_at
+from functx._torch.hooks import has_traced_hook, hooks_so_far, stopping_at
 
 
 def tracked(*shape):
@@ -41,3 +42,15 @@ def test_a_backward_pass_can_be_stopped():
         assert torch.autograd.grad(y, [inner, x], retain_graph=True) == (3, 1)
     assert torch.autograd.grad(y, x) == (7,)
     assert hooks_so_far() == before
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="a hook becomes a custom Function")
+def test_a_hook_shows_in_a_graph_that_is_being_traced():
+    def f(x):
+        y, before = x.sin(), has_traced_hook()
+        y.register_hook(lambda cotangent: 2 * cotangent)
+        return y, before, has_traced_hook()
+
+    torch.compiler.reset()
+    _, *found = torch.compile(f, backend="eager", fullgraph=True)(tracked(2))
+    assert found == [False, True]

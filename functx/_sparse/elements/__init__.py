@@ -9,8 +9,3 @@ All this is read off the autograd graph of each call (`reading`, `rules`), which
 factors (`chain`). If that is cheaper than colours (`costs`), the factors are multiplied out on
 their indices (`layout`), once, and on their numbers (`assembly`), each time.
 """
-
-from functx._sparse.elements.choice import by_elements
-from functx._sparse.elements.costs import Use
-
-__all__ = ["Use", "by_elements"]

@@ -7,11 +7,23 @@ for each row of a block. All of this follows from shapes, and none of it from va
 
 import math
 from graphlib import TopologicalSorter
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from functx._core import pytree
 from functx._sparse.elements.axes import DENSE, Axis, Shape, chained, common, restricted
-from functx._sparse.elements.reading import Outline, Value
-from functx._sparse.elements.rules import RULES, Link, Move, Site
+from functx._sparse.elements.rules import RULES, Link, Move, Saved, Site
+
+# A tensor of the graph: the number of its operation, and which of the results it is.
+Value: TypeAlias = tuple[int, int]
+
+
+class Operation(NamedTuple):
+    """A node of the graph. An operand that does not depend on the input is None."""
+
+    name: str
+    results: tuple[Shape, ...]
+    operands: tuple[Value | None, ...]
+    arguments: tuple[Any, ...]
 
 
 class Stage(NamedTuple):
@@ -31,27 +43,30 @@ class Stage(NamedTuple):
 
 
 class Chain:
-    """The cuts and stages of an outline.
+    """The cuts and stages of the `operations` between the input `x` and the output `y`.
 
     Attributes:
         links: For each value, from the input up, the operands that it depends on.
         cuts: The numbers of the operations that are cut.
+        indices: The numbers of the saved tensors by which the cuts move.
         stages: For the output, and each operand of a cut, from the input up.
     """
 
-    def __init__(self, outline: Outline) -> None:
-        self.outline = outline
+    def __init__(self, operations: tuple[Operation, ...], x: Value, y: Value) -> None:
+        self.operations, self.x, self.y = operations, x, y
         below = {
             at: [operand[0] for operand in operation.operands if operand]
-            for at, operation in enumerate(outline.operations)
+            for at, operation in enumerate(operations)
         }
         self.links = {
             (at, output): self._links_of((at, output))
             for at in TopologicalSorter(below).static_order()
-            for output in range(len(outline.operations[at].results))
+            for output in range(len(operations[at].results))
         }
         self.cuts = self._find_cuts()
-        stages, pending = {}, [outline.y]
+        moves = [move for v in self.links if v[0] in self.cuts for _, move in self.moves(v)]
+        self.indices = sorted({a.number for a in pytree.flatten(moves)[0] if isinstance(a, Saved)})
+        stages, pending = {}, [y]
         while pending:
             if (value := pending.pop()) not in stages:
                 stage = stages[value] = self._stage(value)
@@ -62,7 +77,7 @@ class Chain:
 
     def shape(self, value: Value) -> Shape:
         """The shape of a value."""
-        return self.outline.operations[value[0]].results[value[1]]
+        return self.operations[value[0]].results[value[1]]
 
     def size(self, value: Value) -> int:
         """How many numbers a value holds."""
@@ -73,19 +88,17 @@ class Chain:
         return [(operand, link.move) for operand, link in self.links[value] if link.move]
 
     def _links_of(self, value: Value) -> list[tuple[Value, Link]]:
-        name, results, operands, arguments = self.outline.operations[value[0]]
-        links = []
-        for at, operand in enumerate(operands):
-            if operand and self.size(operand) and self.size(value):
-                site = Site(name, results, value[1], self.shape(operand), at)
-                links.append(
-                    (operand, RULES[name][0](site, *arguments) if name in RULES else Link([]))
-                )
-        return links
+        name, results, operands, arguments = self.operations[value[0]]
+        rule = RULES[name][0] if name in RULES else lambda _: Link([])
+        return [
+            (operand, rule(Site(name, results, value[1], self.shape(operand), at), *arguments))
+            for at, operand in enumerate(operands)
+            if operand and self.size(operand) and self.size(value)
+        ]
 
     def _find_cuts(self) -> set[int]:
         """The moves that would mix elements, and those that cost nothing to cut."""
-        cuts, unchanged = set(), {self.outline.x}
+        cuts, unchanged = set(), {self.x}
         for value, links in self.links.items():
             moves = self.moves(value)
             if not links or len(moves) < len(links):
@@ -109,7 +122,7 @@ class Chain:
         }
         inside = []
         for value in reversed(self.links):
-            if value not in reached or value == self.outline.x or value[0] in self.cuts:
+            if value not in reached or value == self.x or value[0] in self.cuts:
                 continue
             inside.append(value)
             outer, multiple = reached.pop(value)

@@ -1,85 +1,98 @@
 """Assembly by elements as steps of a compiled graph.
 
 The compiler's front end cannot read an autograd graph, but its back end can. Saying so loads the
-compiler, so this module is imported only while compiling. The products are compiled. Their sum
-needs the values of the indices, so it is an operator that runs as it is, and has no derivative.
+compiler, so this module is imported only while compiling. The products are compiled, and so is
+their sum for a stencil. Where the sum needs the values of indices, it is an operator that runs as
+it is, and has no derivative.
 """
 
-import hashlib
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from functx._core.opaque import define_opaque
-from functx._sparse.elements.assembly import blocks_of
+from functx._sparse.elements.assembly import assembled, blocks_of
 from functx._sparse.elements.chain import Chain
-from functx._sparse.elements.choice import Assembler, Indices, indices_of, remember
 from functx._sparse.elements.costs import elements_pay
+from functx._sparse.elements.kept import BY_HANDLE, COMPILED_CHAINS
+from functx._sparse.elements.layout import Layout
 from functx._sparse.elements.reading import read
 from functx._sparse.plan import Plan
+from functx._torch.hooks import has_traced_hook
+from functx._torch.questions import can_read_graph
 from functx._torch.recording import Recorded
-
-# Each chain, with the cut that each of its index tensors belongs to. The key is a digest that is
-# the same in every process, since compiled code is cached on disk.
-_CHAINS: dict[str, tuple[Chain, list[int]]] = {}
 
 
 def by_elements_compiled(
-    call: Recorded, plan: Plan, chunk_size: int | None, eps: float | None
+    call: Recorded, plan: Plan, nnz: int, chunk_size: int | None, eps: float | None
 ) -> Tensor | None:
     """What `by_elements` gives, for a call that nothing batches or differentiates."""
-    nnz = plan.rows.shape[0]
-    if _verdict(call.end, call.start, plan.count, nnz, eps is not None).shape[0] == 0:
+    if can_read_graph() or has_traced_hook():  # Only the front end sees if f has a hook.
         return None
-    return _values(call.end, call.start, plan.handle, nnz, chunk_size, eps)
+    y, x = call.end, call.start
+    number = _chosen(y, x, plan.count, nnz, eps is not None).shape[0] - 1
+    if number < 0:
+        return None
+    fixed = plan.layouts.fixed(number, x)
+    return _values(y, x, number, fixed, plan.layouts.handle, nnz, chunk_size, eps)
 
 
 @torch.compiler.allow_in_graph
-def _verdict(y: Tensor, x: Tensor, colors: int, nnz: int, check: bool) -> Tensor:
-    """A tensor that is empty unless elements pay. The front end can branch on its shape."""
-    recording = read(y, x)
-    pays = recording is not None and elements_pay(
-        Chain(recording.outline), int(colors), int(nnz), check, "compiled"
-    )
-    return torch.empty(int(pays))
+def _chosen(y: Tensor, x: Tensor, colors: int, nnz: int, check: bool) -> Tensor:
+    """The front end sees only shapes: the length is 1 + the chain's number, or 0 for colours."""
+    graph = read(y, x)
+    if graph and elements_pay(graph.chain, int(colors), int(nnz), check, "compiled"):
+        return torch.empty(1 + _number_of(graph.chain))
+    return torch.empty(0)
 
 
 @torch.compiler.allow_in_graph
 def _values(
-    y: Tensor, x: Tensor, handle: Tensor, nnz: int, chunk_size: int | None, eps: float | None
+    y: Tensor,
+    x: Tensor,
+    number: int,
+    fixed: tuple[Any, ...],
+    handle: Tensor,
+    nnz: int,
+    chunk_size: int | None,
+    eps: float | None,
 ) -> Tensor:
-    recording = read(y, x)
-    assert recording is not None
-    chain = Chain(recording.outline)
-    digest = hashlib.sha256(repr(recording.outline).encode()).hexdigest()
-    indices = indices_of(chain, recording)
-    _CHAINS[digest] = chain, [cut for cut, xs in indices.items() for _ in xs]
+    graph = read(y, x)
+    assert graph is not None
+    own = _number_of(graph.chain)  # The compiler may have reordered operations since it chose.
     with torch.no_grad():
-        blocks = blocks_of(chain, recording.nodes, chunk_size)
-    tensors = [index for xs in indices.values() for index in xs]
-    return torch.ops.functx.assemble(x.detach(), blocks, tensors, handle, digest, nnz, eps)
+        blocks = blocks_of(graph, chunk_size)
+        if fixed and own == number:
+            return assembled(blocks, Layout(*fixed), None).to(x.dtype)
+    indices = [index.to(x.device) for index in graph.indices]
+    return torch.ops.functx.assemble(x.detach(), blocks, indices, handle, own, nnz, eps)
+
+
+def _number_of(chain: Chain) -> int:
+    if chain not in COMPILED_CHAINS:
+        COMPILED_CHAINS.append(chain)
+    return COMPILED_CHAINS.index(chain)
 
 
 def _assemble(
     x: Tensor,
     blocks: list[Tensor],
-    tensors: list[Tensor | None],
+    indices: list[Tensor],
     handle: Tensor,
-    digest: str,
+    number: int,
     _: int,
     eps: float | None,
 ) -> Tensor:
-    (chain, cuts), plan = _CHAINS[digest], Plan.with_handle(handle)
-    assembler = plan.memory.get(digest) or remember(plan, digest, Assembler(chain, plan))
-    indices: Indices = {cut: [] for cut in sorted(chain.cuts)}
-    for cut, index in zip(cuts, tensors, strict=True):
-        indices[cut].append(index)
-    return assembler.values(blocks, assembler.layout(indices, x, limited=False), eps).to(x.dtype)
+    chain, layouts = COMPILED_CHAINS[number], BY_HANDLE[int(handle)]
+    layout = layouts.of(chain, indices, x.dtype, x.device, limited=False)
+    assert layout is not None
+    return assembled(blocks, layout, eps).to(x.dtype)
 
 
 define_opaque(
-    "assemble(Tensor x, Tensor[] blocks, Tensor?[] indices, Tensor handle, str digest, "
-    "SymInt nnz, float? eps) -> Tensor",
+    "assemble(Tensor x, Tensor[] blocks, Tensor[] indices, Tensor handle, int number, SymInt nnz, "
+    "float? eps) -> Tensor",
     _assemble,
     lambda *arguments: [arguments[5]],
 )

@@ -3,19 +3,16 @@
 The constants are rough times on a CPU. They choose between two exact methods.
 """
 
-from typing import Literal, NamedTuple, TypeAlias
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
-from functx._sparse.elements.chain import Chain
-from functx._sparse.elements.reading import Value
+from functx._sparse.elements.chain import Chain, Value
 
 _PASS = 100_000  # to start a batch of backward passes
-_NODE = 10_000  # to run a node of a backward pass, and half of what it takes to read one
+_NODE = 10_000  # to run a node of a backward pass, and 0.4 of what it takes to read one
 _INDEXED = 3  # for a number that is found by an index
 _FUSED = 0.25  # for a number in compiled code
 _LAYOUT = 50  # how many assemblies it costs to work out their indices
-
-# How a pattern is used: for one call, for many, or for many of a compiled function.
-Use: TypeAlias = Literal["once", "often", "compiled"]
 
 
 class Size(NamedTuple):
@@ -25,9 +22,15 @@ class Size(NamedTuple):
     entries: float
 
 
-def elements_pay(chain: Chain, colors: int, nnz: int, check: bool, use: Use) -> bool:
-    """Whether the stages' products and their assembly take less than a product for each colour."""
-    # The compiler fuses the products and drops their overheads. The assembly stays as it is.
+@lru_cache(maxsize=16)
+def elements_pay(
+    chain: Chain, colors: int, nnz: int, check: bool, use: Literal["once", "often", "compiled"]
+) -> bool:
+    """Whether the stages' products and their assembly take less than a product for each colour.
+
+    `use` says how the pattern is used: for one call, for many, or for many of compiled code.
+    """
+    # The compiler fuses the products and drops their overheads, and those of a stencil's assembly.
     start, node, number = (0, 0, _FUSED) if use == "compiled" else (_PASS, _NODE, 1)
 
     def cost(products: int, values: list[Value]) -> float:
@@ -37,8 +40,9 @@ def elements_pay(chain: Chain, colors: int, nnz: int, check: bool, use: Use) -> 
     by_colors += check * (start + 3 * _INDEXED * nnz)
     products = sum(cost(s.products, s.inside) for s in chain.stages.values() if s.products)
     paths, entries = expected_size(chain)
-    assembly = (_NODE * paths + _INDEXED * entries) * (_LAYOUT if use == "once" else 1)
-    return _PASS + 2 * node * len(chain.links) + products + assembly < by_colors
+    fixed, path = (0, 0) if use == "compiled" and not chain.indices else (_PASS, _NODE)
+    assembly = (path * paths + _INDEXED * entries) * (_LAYOUT if use == "once" else 1)
+    return fixed + 2.5 * node * len(chain.links) + products + assembly < by_colors
 
 
 def expected_size(chain: Chain) -> Size:
@@ -50,12 +54,12 @@ def expected_size(chain: Chain) -> Size:
             _scaled(of_stage[v], chain.size(cut) / chain.size(v) if move.kind == "gather" else 1)
             for v, move in chain.moves(cut)
         ]
-        return Size(1, chain.size(cut)) if cut == chain.outline.x else _total(parts)
+        return Size(1, chain.size(cut)) if cut == chain.x else _total(parts)
 
     for value, stage in chain.stages.items():
         parts = [_scaled(of_cut(cut), stage.products) for cut in stage.blocks]
         of_stage[value] = _total(parts + [of_cut(cut) for cut in stage.constants])
-    return of_stage[chain.outline.y]
+    return of_stage[chain.y]
 
 
 def _work(chain: Chain, values: list[Value]) -> int:

@@ -1,17 +1,17 @@
 """Multiplying a chain out on its indices alone: which numbers of the blocks meet, and where."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from functx._core import pytree
 from functx._core.memory import check_fits
 from functx._sparse.elements.axes import Axis, Shape
-from functx._sparse.elements.chain import Chain
-from functx._sparse.elements.reading import Value
-from functx._sparse.elements.rules import Move
-from functx._sparse.setting import TooDenseError
+from functx._sparse.elements.chain import Chain, Value
+from functx._sparse.elements.rules import Move, Saved
+from functx._sparse.indices import pairs
 
 # The number of a block, and positions in it once it is flattened. None is all of them, in order.
 Factor = tuple[int, Tensor | None]
@@ -27,7 +27,7 @@ class Term(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The indices of an assembly. The pattern's entries come first, then any that it lacks.
+    """The indices of an assembly. The pattern's `nnz` entries come first, then any that it lacks.
 
     Attributes:
         terms: The scale and the factors of each term that has any.
@@ -40,20 +40,23 @@ class Layout(NamedTuple):
     targets: Tensor
     constant: Tensor
     columns: Tensor | None
+    nnz: int
 
 
-def multiplied_out(
-    chain: Chain, indices: dict[int, list[Tensor | None]], limit: float
-) -> list[Term]:
+class TooLargeError(Exception):
+    """A term would have more entries than the limit."""
+
+
+def multiplied_out(chain: Chain, indices: dict[int, Tensor], limit: float) -> list[Term]:
     """The Jacobian as one term for each path from the input, given the `indices` of the cuts.
 
     Blocks are numbered in the order of the stages and their sources.
 
     Raises:
-        TooDenseError: If a term would have more than `limit` entries.
+        TooLargeError: If a term would have more than `limit` entries.
     """
-    every = torch.arange(chain.size(chain.outline.x))
-    of_cut = {chain.outline.x: [Term(every, every, {})]}
+    every = torch.arange(chain.size(chain.x))
+    of_cut = {chain.x: [Term(every, every, {})]}
     of_stage: dict[Value, list[Term]] = {}
 
     def times(left: Term, terms: list[Term], inner: int) -> list[Term]:
@@ -64,7 +67,7 @@ def multiplied_out(
         if cut not in of_cut:
             of_cut[cut] = []
             for value, move in chain.moves(cut):
-                moved = _moved(move, chain.shape(cut), chain.shape(value), indices[cut[0]])
+                moved = _moved(move, chain.shape(cut), chain.shape(value), indices)
                 of_cut[cut] += times(moved, of_stage[value], chain.size(value))
         return of_cut[cut]
 
@@ -77,7 +80,7 @@ def multiplied_out(
             number += 1
         for cut, scale in stage.constants.items():
             terms += [term._replace(scale=term.scale * scale) for term in jacobian_of(cut)]
-    return of_stage[chain.outline.y]
+    return of_stage[chain.y]
 
 
 def laid_out(
@@ -89,7 +92,7 @@ def laid_out(
     device: torch.device,
 ) -> Layout:
     """Where `terms` land in the pattern with these `rows` and `columns`."""
-    width = chain.size(chain.outline.x)
+    width = chain.size(chain.x)
     sizes = [s.products * chain.size(cut) for s in chain.stages.values() for cut in s.blocks]
     varying = [_in_order(term) for term in terms if term.factors]
     terms = varying + [term for term in terms if not term.factors]
@@ -106,15 +109,15 @@ def laid_out(
             constant.index_add_(0, own, constant.new_full(own.shape, term.scale))
 
     def factor(number: int, positions: Tensor) -> Factor:
-        return number, None if positions.equal(torch.arange(sizes[number])) else positions.to(
-            device
-        )
+        is_whole = positions.equal(torch.arange(sizes[number]))
+        return number, None if is_whole else positions.to(device)
 
     return Layout(
         [(term.scale, [factor(*item) for item in term.factors.items()]) for term in varying],
         targets[: sum([len(term.rows) for term in varying])].to(device, copy=True),
         constant.to(device),
         torch.cat([columns, lacking % width]).to(device) if len(lacking) else None,
+        len(rows),
     )
 
 
@@ -127,13 +130,16 @@ def _block(number: int, products: int, axis: Axis, width: int) -> Term:
     return Term(rows, columns.repeat(products), {number: torch.arange(len(rows))})
 
 
-def _moved(move: Move, result: Shape, source: Shape, indices: list[Tensor | None]) -> Term:
+def _moved(move: Move, result: Shape, source: Shape, indices: dict[int, Tensor]) -> Term:
     """The Jacobian of a cut in one operand, from its own indexing applied to positions."""
     rows, columns = (torch.arange(math.prod(shape)).view(shape) for shape in (result, source))
 
+    def filled(argument: Any) -> Any:
+        return indices[argument.number] if isinstance(argument, Saved) else argument
+
     def take(positions: Tensor) -> Tensor:
-        rest = [indices] if move.operator == "index" else indices
-        return getattr(torch.ops.aten, move.operator)(positions, *move.arguments, *rest)
+        operator = getattr(torch.ops.aten, move.operator)
+        return operator(positions, *pytree.tree_map(filled, move.arguments))
 
     if move.kind == "gather":
         columns = take(columns).flatten()
@@ -143,28 +149,17 @@ def _moved(move: Move, result: Shape, source: Shape, indices: list[Tensor | None
         if rows.numel() != columns.numel():
             rows, columns = torch.broadcast_tensors(rows, columns)
     elif move.kind == "spare":
-        spared = torch.ones(rows.numel(), dtype=torch.bool).index_fill_(
-            0, take(rows).flatten(), False
-        )
-        rows = columns = rows.flatten()[spared]
+        rows = columns = rows[~torch.isin(rows, take(rows))]
     return Term(rows.flatten(), columns.flatten(), {}, move.scale)
 
 
 def _product(left: Term, right: Term, inner: int, limit: float) -> Term:
     """`left @ right` over the extent `inner`, with an entry for each pair that meets."""
-    if right.rows.equal(torch.arange(inner)):  # One entry in each row, as a gather has.
-        factors = {number: positions[left.columns] for number, positions in right.factors.items()}
-        columns = right.columns[left.columns]
-        return Term(left.rows, columns, left.factors | factors, left.scale * right.scale)
-    counts = right.rows.bincount(minlength=inner)
-    partners = counts[left.columns]
-    if (total := int(partners.sum())) > limit:
-        raise TooDenseError
+    if (total := int(right.rows.bincount(minlength=inner)[left.columns].sum())) > limit:
+        raise TooLargeError
     what, fix = "the indices of this assembly", "call the transform outside torch.compile"
-    check_fits(64 * total, counts.device, what, fix)
-    ours = torch.repeat_interleave(partners, output_size=total)
-    offsets = (counts.cumsum(0) - counts)[left.columns] - (partners.cumsum(0) - partners)
-    theirs = right.rows.argsort(stable=True)[offsets[ours] + torch.arange(total)]
+    check_fits(64 * total, left.rows.device, what, fix)
+    ours, theirs = pairs(left.columns, right.rows, inner)
     factors = {number: positions[ours] for number, positions in left.factors.items()}
     factors |= {number: positions[theirs] for number, positions in right.factors.items()}
     return Term(left.rows[ours], right.columns[theirs], factors, left.scale * right.scale)

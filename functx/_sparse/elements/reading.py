@@ -1,85 +1,50 @@
 """An autograd graph as plain data, which is equal for calls that differ only in their numbers."""
 
-from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from functx._sparse.elements.axes import Shape
-from functx._sparse.elements.rules import RULES, Operand
-from functx._torch.graph import argument_of, nodes_below, results_of
+from functx._sparse.elements.chain import Chain, Operation
+from functx._sparse.elements.rules import RULES, Saved
+from functx._torch.graph import argument_of, leaf_of, nodes_below, operation_of, results_of
 
-# A tensor of the graph: the number of its operation, and which of the results it is.
-Value: TypeAlias = tuple[int, int]
-
-
-class Operation(NamedTuple):
-    """One node. An operand that does not depend on the input is None."""
-
-    name: str
-    results: tuple[Shape, ...]
-    operands: tuple[Value | None, ...]
-    arguments: tuple[Any, ...]
+_chain_of = lru_cache(maxsize=16)(Chain)
 
 
-class Outline(NamedTuple):
-    """All that lies between the input `x` and the output `y`."""
+class Graph(NamedTuple):
+    """A chain, with the node of each of its operations, and the tensors of its `indices`."""
 
-    operations: tuple[Operation, ...]
-    x: Value
-    y: Value
-
-
-class Recording(NamedTuple):
-    """An outline, with the node of each operation and the tensors among its arguments."""
-
-    outline: Outline
+    chain: Chain
     nodes: list[Node]
-    tensors: list[list[Tensor | None]]
+    indices: list[Tensor]
 
 
-def read(y: Tensor, x: Tensor) -> Recording | None:
+def read(y: Tensor, x: Tensor) -> Graph | None:
     """The graph from `x` to `y`, or None if there is none or some of it is complex."""
-    nodes = list(nodes_below([y.grad_fn]))
-    numbers = {node: at for at, node in enumerate(nodes)}
-    start = next((node for node in nodes if getattr(node, "variable", None) is x), None)
+    numbers = {node: at for at, node in enumerate(nodes_below([y.grad_fn]))}
+    start = next((at for node, at in numbers.items() if leaf_of(node) is x), None)
     if start is None:
         return None
     operations, tensors = [], []
-    for node in nodes:
-        name, results = _short(node.name()), results_of(node)
+
+    def described(argument: Any) -> Any:
+        if isinstance(argument, Tensor):
+            tensors.append(argument)
+            is_mask = argument.dtype in (torch.bool, torch.uint8)
+            return Saved(len(tensors) - 1, tuple(map(int, argument.shape)), is_mask)
+        return tuple(map(described, argument)) if isinstance(argument, tuple) else argument
+
+    for node in numbers:
+        name, results = operation_of(node), results_of(node)
         if any(result.dtype and result.dtype.is_complex for result in results):
             return None
-        found: list[Tensor | None] = []
-        # A custom Function may bear the name of one of torch's operations.
-        known = name in RULES and not isinstance(node, torch.autograd.function.FunctionCtx)
-        keys = RULES[name][1] if known else ()
-        arguments = (
-            tuple([_described(argument_of(node, key), found) for key in keys]) if keys else ()
-        )
-        operands = tuple([(numbers[n], nr) if n else None for n, nr in node.next_functions])
         shapes = tuple([tuple(map(int, result.shape)) for result in results])
-        operations.append(Operation(name if known else node.name(), shapes, operands, arguments))
-        tensors.append(found)
-    return Recording(
-        Outline(tuple(operations), (numbers[start], 0), (0, y.output_nr)), nodes, tensors
-    )
-
-
-@cache
-def _short(name: str) -> str:
-    """`Mul` for `MulBackward0`."""
-    return name.rstrip("0123456789").removesuffix("Backward")
-
-
-def _described(argument: Any, found: list[Tensor | None]) -> Any:
-    """`argument`, with each tensor moved to `found`. None keeps its place among indices."""
-    if isinstance(argument, Tensor):
-        found.append(argument)
-        return Operand(tuple(map(int, argument.shape)), argument.dtype in (torch.bool, torch.uint8))
-    if isinstance(argument, tuple) and any(isinstance(item, Tensor) for item in argument):
-        found += argument
-        return tuple([_described(item, []) for item in argument])
-    return argument
+        operands = tuple([(numbers[n], nr) if n else None for n, nr in node.next_functions])
+        keys = RULES[name][1] if name in RULES else ()
+        arguments = tuple([described(argument_of(node, key)) for key in keys])
+        operations.append(Operation(name, shapes, operands, arguments))
+    chain = _chain_of(tuple(operations), (start, 0), (0, y.output_nr))
+    return Graph(chain, list(numbers), [tensors[number] for number in chain.indices])

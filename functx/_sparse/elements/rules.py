@@ -7,17 +7,19 @@ saved. An operation with no rule counts as dense, which is never wrong.
 import inspect
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from functx._sparse.elements.axes import Axis, Shape, shared_axes
+from functx._torch.graph import RESHAPES
 
 
 class Move(NamedTuple):
     """A Jacobian that is `scale` times a matrix of zeros and ones, given by an indexing operator.
 
-    With `take(t) = aten.<operator>(t, *arguments, *the node's index tensors)`, the kinds are:
-    "gather", `result = take(source)`; "scatter", `take(result) += source`; "spare", `result =
-    source` outside `take(result)`; and "same", `result = source` but for its shape.
+    With `take(t) = aten.<operator>(t, *arguments)`, the kinds are: "gather", `result =
+    take(source)`; "scatter", `take(result) += source`; "spare", `result = source` outside
+    `take(result)`; and "same", `result = source` but for its shape.
     """
 
     kind: Literal["gather", "scatter", "spare", "same"]
@@ -33,9 +35,11 @@ class Link(NamedTuple):
     move: Move | None = None
 
 
-class Operand(NamedTuple):
-    """What is known of a tensor that a node saved."""
+@dataclass(frozen=True)
+class Saved:
+    """Stands for a tensor that a node saved, by its number among all that the graph saved."""
 
+    number: int
     shape: Shape
     is_mask: bool
 
@@ -99,7 +103,7 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-@rule("Alias Clone ReshapeAlias Squeeze UnsafeView Unsqueeze View")
+@rule(" ".join(RESHAPES))
 def _reshape(site: Site) -> Link:
     return site.same()
 
@@ -183,7 +187,7 @@ def _of_each_matrix(site: Site) -> Link:
 
 
 @rule("CholeskySolve LinalgLuSolve LinalgSolveEx LinalgSolveTriangular")
-def _solve(site: Site, A: Operand | None) -> Link:
+def _solve(site: Site, A: Saved | None) -> Link:
     if site.name == "LinalgSolveEx" and A and len(site.result) < len(A.shape):  # of vectors
         return site.mixing([-1], [-1] if site.input else [-2, -1])
     return site.mixing([-2, -1], [-2, -1])
@@ -230,30 +234,28 @@ def _reorder(site: Site, dims: tuple[int, ...], shifts: tuple[int, ...] | None) 
 
 
 @rule("Gather IndexSelect")
-def _gather(site: Site, dim: int, index: Operand) -> Link:
+def _gather(site: Site, dim: int, index: Saved) -> Link:
     operator = "gather" if site.name == "Gather" else "index_select"
-    return site.along([dim], Move("gather", operator, (dim,)))
+    return site.along([dim], Move("gather", operator, (dim, index)))
 
 
 @rule("Take")
-def _take(site: Site, index: Operand) -> Link:
-    return Link([], Move("gather", "take"))
+def _take(site: Site, index: Saved) -> Link:
+    return Link([], Move("gather", "take", (index,)))
 
 
 @rule("Embedding EmbeddingDenseBackward")
-def _embedding(site: Site, indices: Operand, padding_idx: int, scale_grad_by_freq: bool) -> Link:
+def _embedding(site: Site, indices: Saved, padding_idx: int, scale_grad_by_freq: bool) -> Link:
     kind: Any = "gather" if site.name == "Embedding" else "scatter"
-    plain = padding_idx < 0 and not scale_grad_by_freq
-    return site.keeping(
-        [(len(site.result) - 1, len(site.source) - 1)], Move(kind, "index") if plain else None
-    )
+    move = None if padding_idx >= 0 or scale_grad_by_freq else Move(kind, "index", ((indices,),))
+    return site.keeping([(len(site.result) - 1, len(site.source) - 1)], move)
 
 
 @rule("IndexAdd IndexCopy IndexFill ScatterAdd Scatter ScatterReduce")
 def _scatter(
     site: Site,
     dim: int,
-    index: Operand,
+    index: Saved,
     alpha: float | None,
     reduce: str | None,
     include_self: bool | None,
@@ -266,17 +268,19 @@ def _scatter(
     if reduce not in (None, "sum"):
         return site.along([dim])
     if site.input == 0:
-        return site.mixing((), (), Move("spare", operator, (dim,)))
+        return site.mixing((), (), Move("spare", operator, (dim, index)))
     if site.name == "IndexFill" or (operator == "gather" and site.source != index.shape):
         return Link([])  # Not each index moves a number of its own.
-    return site.along([dim], Move("scatter", operator, (dim,), 1 if alpha is None else alpha))
+    return site.along([dim], Move("scatter", operator, (dim, index), 1 if alpha is None else alpha))
 
 
 @rule("Index UnsafeIndex IndexPut IndexPutImpl UnsafeIndexPut")
-def _index(site: Site, indices: tuple[Operand | None, ...], accumulate: bool | None) -> Link:
+def _index(site: Site, indices: tuple[Saved | None, ...], accumulate: bool | None) -> Link:
     puts = accumulate is not None
     if puts and site.input == 0:
-        return site.same() if accumulate else site.mixing((), (), Move("spare", "index"))
+        return (
+            site.same() if accumulate else site.mixing((), (), Move("spare", "index", (indices,)))
+        )
     whole, part = (site.result, site.source) if puts else (site.source, site.result)
     given = [at for at, index in enumerate(indices) if index]
     tensors = [index for index in indices if index]
@@ -289,5 +293,5 @@ def _index(site: Site, indices: tuple[Operand | None, ...], accumulate: bool | N
         dims = [(d - len(whole), d - given[0] - made - trailing) for d in range(given[0])] + dims
     pairs = [(w + len(whole), p + len(part)) for w, p in dims if p >= -len(part)]
     if puts:
-        return site.keeping(pairs, Move("scatter", "index"))
-    return site.keeping([(p, w) for w, p in pairs], Move("gather", "index"))
+        return site.keeping(pairs, Move("scatter", "index", (indices,)))
+    return site.keeping([(p, w) for w, p in pairs], Move("gather", "index", (indices,)))

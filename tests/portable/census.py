@@ -27,6 +27,7 @@ from tests.portable.stacks import (
     STACKS,
     Curve,
     faults,
+    gap,
     is_right,
     rules_met,
     run,
@@ -35,6 +36,7 @@ from tests.portable.stacks import (
 
 MOST_RAISING = 20
 MOST_INPUTS, MOST_OUTPUTS = 600, 4000  # numbers in a small sample
+_STEPS = 1e-6 * torch.eye(2, dtype=DOUBLE)
 SIDES = {"torch": lambda f: f, "functx": transformable}
 
 
@@ -57,6 +59,7 @@ def operators():
         op.full_name: op
         for op in op_db
         if op.supports_autograd
+        and op.name != "normal"  # A draw is meant to count as a constant.
         and DOUBLE in op.supported_dtypes("cpu") & op.supported_backward_dtypes("cpu")
     }
 
@@ -82,13 +85,16 @@ def _call(op, sample, /, *args, **kwargs):
 
 
 def _truth(f):
-    """None if `.backward()` does not give the derivative of the values, as it is not meant to."""
+    """None at a kink, unless `.backward()` happens to give the mean of both sides."""
     try:
         y = f.outputs(ORIGIN)
         if not (0 < len(y) <= MOST_OUTPUTS and y.isfinite().all() and y.equal(f.outputs(ORIGIN))):
             return None
         wanted = true_derivatives(f)
-        if "r" not in wanted or not is_right("a", run("a", f), wanted["r"]):
+        if "r" not in wanted:
+            return None
+        one_sided = torch.stack([f(step) - f(ORIGIN) for step in _STEPS], -1) / _STEPS.max()
+        if not is_right("a", run("a", f), wanted["r"]) and gap(one_sided, wanted["r"]) > 1e-3:
             return None
     except (RuntimeError, ValueError, IndexError):  # The curve leaves the operator's domain.
         return None

@@ -1,4 +1,4 @@
-"""Operators that only move values, and whose batching rules are wrong or missing."""
+"""Operators that only move values, and whose derivatives or batching rules are at fault."""
 
 import math
 from collections.abc import Sequence
@@ -17,6 +17,18 @@ def _select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     size = input.shape[dim]
     chosen = torch.arange(size, device=input.device) == index % size
     return torch.where(chosen, src[..., None], input.movedim(dim, -1)).movedim(-1, dim)
+
+
+@differentiates("as_strided_scatter", when=differentiated)
+def _as_strided_scatter(input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """torch's first derivative is wrong. Two runs on positions show which element lands where."""
+    positions = torch.arange(src.numel(), device=src.device).to(input.dtype).view(src.shape)
+    high, low = (
+        torch.as_strided_scatter(input.detach(), x, *args, **kwargs).real
+        for x in (positions, -1 - positions)
+    )
+    sources = torch.where(high > low, high, 0).long()
+    return torch.where(high > low, src.flatten()[sources], input) if src.numel() else input
 
 
 @replaces("roll", when=always, only=lambda input, *_, **__: input.ndim == 0)

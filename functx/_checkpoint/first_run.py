@@ -57,6 +57,7 @@ class FirstRun(Run):
         self._plain: dict[int, Read] = {}  # by the address of the input without its wrappers
         self._sharing: dict[int | None, list[Read]] = {}  # by storage, the inputs that view it
         self._pinned: set[Read] = set()  # wrapped by a `grad` or `jvp` in `f`, which no mode sees
+        self._rewrapped: dict[int, Tensor] = {}  # results of calls that ran no operator
         self._in_call = False
 
         # functx's own trees would turn every mapping into a dict, and `f` may rely on its type.
@@ -73,12 +74,18 @@ class FirstRun(Run):
             self.result = f(*args, **kwargs)
 
         leaves = enumerate(torch_pytree.tree_leaves(self.result))
-        self.outputs = {at: y for at, y in leaves if isinstance(y, Tensor) and self.has_made(y)}
         self.storages -= {None, *self._sharing}
         with unseen():
+            self.outputs = {at: y for at, y in leaves if isinstance(y, Tensor) and self._made(y)}
             self.obstacle = self.obstacle or self._obstacle_in_inputs()
             for read, before in self.written.items():
                 self.inputs[read] = batched_like(unwrappings(self.inputs[read]), before)
+
+    def _made(self, x: Tensor) -> bool:
+        """Whether `x` is a result of this run, or a transform's wrapper of one."""
+        if address_of(debug_unwrap(x)) in self.made:
+            return True
+        return any(address_of(layer) in self._rewrapped for layer in unwrappings(x))
 
     def _read_of(self, original: Tensor, given: Tensor, is_argument: bool = False) -> Read:
         if (address := address_of(original)) not in self.outside:
@@ -92,24 +99,25 @@ class FirstRun(Run):
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in SHAPE_QUERIES:
             return func(*args, **kwargs)
-        if is_traced():  # A trace follows tensors by their identity.
-            self.obstacle = "it runs a trace, such as the detection of a sparsity pattern"
-        elif not handlers():
-            self.obstacle = "it hides operators, as functx does when it fills a cache of its own"
-        elif func is grad and 0 < self.level == len(running_transforms()):
-            self.obstacle = "it calls torch.autograd.grad on the graph of a transform around it"
         was_in_call, self._in_call = self._in_call, True
         try:
-            for x in tensors_in(*args, kwargs):
-                if not self.has_made(x):
-                    self._note_use(x, func)
+            with unseen():
+                outside = [x for x in tensors_in(*args, *kwargs.values()) if not self._made(x)]
+            for x in outside:
+                self._note_use(x, func)
             result = func(*args, **kwargs)
         finally:
             self._in_call = was_in_call
+        if func in QUERIES:
+            return result
+        self.obstacle = self.obstacle or self._obstacle_in_call(func)
         if func is Tensor.__bool__ and is_batched(args[0]):
             self.verdicts.append(result)
-        elif func is not substitute_of:
-            self.note_result(result)
+        with unseen():
+            # Under a transform, a call that does nothing may still return a new wrapper.
+            for y in tensors_in(result):
+                if not (self._made(y) or address_of(y) in self.outside):
+                    self._rewrapped[address_of(y)] = y
         return result
 
     def _note_use(self, x: Tensor, func: Any) -> None:
@@ -132,14 +140,15 @@ class FirstRun(Run):
             for address in {address_of(x) for x in tensors_in(*args, kwargs)} - self.made:
                 if address not in self._plain or not self._plain[address].is_argument:
                     self.obstacle = f"it runs {name_of(op)} outside Python, not on an argument"
-        for x in _written_by(op, args, kwargs):
+        for x in () if op.is_view else _written_by(op, args, kwargs):
             for read in self._sharing.get(storage_id(x), ()):
                 self._save(read)
         result = op(*args, **kwargs)
         for y in tensors_in(result):
             if (address := address_of(y)) not in self._plain:
                 self.made.add(address)
-                self.storages.add(storage_id(y))
+                if not op.is_view:
+                    self.storages.add(storage_id(y))
         return result
 
     def _save(self, read: Read) -> None:
@@ -147,6 +156,15 @@ class FirstRun(Run):
         if read not in self.written:
             with unseen():
                 self.written[read] = debug_unwrap(self.inputs[read]).clone()
+
+    def _obstacle_in_call(self, func: Any) -> str | None:
+        if is_traced():  # A trace follows tensors by their identity.
+            return "it runs a trace, such as the detection of a sparsity pattern"
+        if not handlers():
+            return "it hides operators, as functx does when it fills a cache of its own"
+        if func is grad and 0 < self.level == len(running_transforms()):
+            return "it calls torch.autograd.grad on the graph of a transform around it"
+        return None
 
     def _obstacle_in_inputs(self) -> str | None:
         if any(draw.name in ("aten::_cudnn_rnn", "aten::miopen_rnn") for draw in self.drawn):

@@ -7,6 +7,7 @@ The function gets its substitutes in the order in which the first run met the te
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from functx._torch.modules import before_each_module, buffer_table
 from functx._torch.operators import Operator
 from functx._torch.running import in_transform
 from functx._torch.settings import eager_stance
-from functx._torch.substituting import address_of, are_of_vmap, batched_like, substitute_of
+from functx._torch.substituting import address_of, are_of_vmap, batched_like
 from functx._torch.trees import torch_pytree
 from functx._torch.wrappers import is_batched, is_recorded, version_of
 
@@ -101,7 +102,8 @@ class _SecondRun(Run):
         if func in SHAPE_QUERIES:
             return func(*args, **kwargs)
         with unseen():
-            own, named = map_tensors(lambda x: self._substitute(x, func), (args, kwargs))
+            substitute = partial(self._substitute, func)
+            own, named = map_tensors(substitute, args), kwargs and map_tensors(substitute, kwargs)
         if func is Tensor.__bool__ and is_batched(own[0]):
             return next(self._verdicts)
         if func is Tensor.register_hook and any(own[0] is x for x in self.given.values()):
@@ -109,8 +111,8 @@ class _SecondRun(Run):
         result = func(*own, **named)
         if args and result is own[0] and getattr(func, "__name__", "").endswith("_"):
             return args[0]  # `state += 1` must not bind the name to a substitute.
-        if func is not substitute_of:
-            self.note_result(result)
+        with unseen():
+            self.made.update([address_of(debug_unwrap(y)) for y in tensors_in(result)])
         return result
 
     def operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -118,7 +120,10 @@ class _SecondRun(Run):
         self.made.update([address_of(y) for y in tensors_in(result)])
         return result
 
-    def _substitute(self, x: Tensor, func: Any) -> Tensor:
+    def has_made(self, x: Tensor) -> bool:
+        return address_of(debug_unwrap(x)) in self.made
+
+    def _substitute(self, func: Any, x: Tensor) -> Tensor:
         if self.has_made(x):
             return x
         wrappers, outside = self.peel(x)
@@ -197,7 +202,7 @@ def _autocasting(settings: list[tuple[str, torch.dtype, bool]]) -> Iterator[None
 
 
 @contextmanager
-def _discarding_assignments(f: Callable[..., Any], run: Run) -> Iterator[None]:
+def _discarding_assignments(f: Callable[..., Any], run: _SecondRun) -> Iterator[None]:
     """Undo each `module.name = tensor` of the second run, and none of another thread."""
     tables: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
 
@@ -211,7 +216,8 @@ def _discarding_assignments(f: Callable[..., Any], run: Run) -> Iterator[None]:
         with before_each_module(remember):
             yield
     finally:
-        for table, old in tables.values():
-            for name, x in list(table.items()):
-                if isinstance(x, Tensor) and x is not old.get(name, x) and run.has_made(x):
-                    table[name] = old[name]
+        with unseen():
+            for table, old in tables.values():
+                for name, x in list(table.items()):
+                    if x is not old.get(name, x) and isinstance(x, Tensor) and run.has_made(x):
+                        table[name] = old[name]

@@ -10,14 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.func import debug_unwrap
 
-from functx._torch.calls import tensors_in, unseen
 from functx._torch.running import running_transforms
 from functx._torch.substituting import ENDED, address_of, level_of, substitute_of, unwrappings
 
 # A tensor and its substitute have one shape, so asking for that is no read.
-SHAPE_QUERIES = {getattr(Tensor, name).__get__ for name in ("shape", "ndim")}
+SHAPE_QUERIES = {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "is_nested")}
 SHAPE_QUERIES |= {Tensor.size, Tensor.dim, Tensor.numel}
 # These are reads, but no use: whether a module makes them can depend on its caches.
 QUERIES = {getattr(Tensor, n).__get__ for n in ("dtype", "device", "is_cuda", "requires_grad")}
@@ -36,7 +34,7 @@ class Read:
 
 
 class Run:
-    """Tells the tensors that one run has made from those that it reads.
+    """What one run has made and read. Reading an address must be hidden from function modes.
 
     Attributes:
         level: That of the innermost transform around the run.
@@ -49,21 +47,6 @@ class Run:
         self.level = len(running_transforms())
         self.outside: dict[int, Read] = {}
         self.made: set[int] = set()
-        self._rewrapped: dict[int, Tensor] = {}  # made with no operator, and held for the address
-
-    def has_made(self, x: Tensor) -> bool:
-        """Whether `x` is a result of this run, or a transform's wrapper of one."""
-        with unseen():
-            if address_of(debug_unwrap(x)) in self.made:
-                return True
-            return any(address_of(layer) in self._rewrapped for layer in unwrappings(x))
-
-    def note_result(self, result: Any) -> None:
-        """Under a transform, a call that does nothing may still return a new wrapper."""
-        with unseen():
-            for y in tensors_in(result):
-                if not (self.has_made(y) or address_of(y) in self.outside):
-                    self._rewrapped[address_of(y)] = y
 
     def peel(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
         """The wrappers that transforms inside the run have put on `x`, and what is under them."""

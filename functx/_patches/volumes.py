@@ -27,9 +27,11 @@ def convolve_by_onednn(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Make a call, on oneDNN if it is a large `conv3d` that is spelled as `nn.Conv3d` does."""
     if func is torch.conv3d and len(args) == 7 and all(type(n) is tuple for n in args[3:6]):
         x, weight, bias, stride, padding, dilation, groups = args
+        batch = x[None] if x.ndim == 4 else x
         dense = all(_is_dense_float(t) for t in (weight, bias) if t is not None)
-        if dense and suits_onednn(x) and x.numel() > _LARGE and weight.shape[2:].numel() > 1:
-            return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)
+        if dense and suits_onednn(batch) and x.numel() > _LARGE and weight.shape[2:].numel() > 1:
+            y = torch.mkldnn_convolution(batch, weight, bias, padding, stride, dilation, groups)
+            return y[0] if x.ndim == 4 else y
     return func(*args, **kwargs)
 
 

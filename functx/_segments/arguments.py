@@ -24,7 +24,8 @@ def partition(
     Unless the second is None, the ignored entries form one more segment, which the caller drops.
     """
     size = None if size is None else as_int(size, names[1], minimum=0)
-    ignored = None if ignore is None else ids == as_int(ignore, "ignore_index")
+    ignore = None if ignore is None else as_int(ignore, "ignore_index")
+    ignored = ids == ignore if ignore is not None and -(2**63) <= ignore < 2**63 else None
     eager = only_autograd(x) and not torch.jit.is_tracing()
     by_rules, readable = eager or compiles_for_autograd(x), eager or can_read_values()
     if size is None or (readable and (not eager or size > x.shape[dim])):

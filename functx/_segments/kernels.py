@@ -33,6 +33,8 @@ def gather(y: Tensor, segments: Segments) -> Tensor:
     if ids.numel() * y.numel() < _LARGE * segments.size or not is_plain(y):
         return y.index_select(dim, ids)
     entries = on_huge_pages(y.new_empty(segments.shape(y, len(ids))))
+    if _is_table(y, segments) and y.is_floating_point() and y.numel() > _LONG_ROW * len(y):
+        return torch.gather(y.contiguous(), 0, segments.expanded(y), out=entries)
     if y.ndim > 1 or not y.is_cpu or torch.get_num_threads() == 1:
         return torch.index_select(y.contiguous(), dim, ids, out=entries)
     (ids, last_ids), (rows, rest) = _in_parts(ids), _in_parts(entries)
@@ -55,7 +57,7 @@ def _by_parts(x: Tensor, segments: Segments, how: str, start: float) -> Tensor:
     (ids, last_ids), (rows, rest) = _in_parts(segments.ids), _in_parts(x)
     parts = segments._replace(ids=ids, dim=1).scatter(rows, how, start)
     last = segments._replace(ids=last_ids).scatter(rest, how, start)
-    return getattr(torch, how)(torch.cat([parts, last[None]]), 0)
+    return getattr(torch, how)(torch.cat([parts, last[None]]), 0).to(x.dtype)
 
 
 def _by_columns(x: Tensor, segments: Segments, how: str, start: float) -> Tensor:

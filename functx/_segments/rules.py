@@ -25,6 +25,7 @@ class Rule:
     value: Callable[[Tensor, Segments], Tensor]
     vjp: Callable[..., Tensor]  # in differentiable operations
     reads: str = ""  # which of "x" and "y" the derivative depends on
+    # Turns `segments` and those tensors into what is kept. It may look at their values.
     keep: Callable[..., tuple[Tensor | None, ...]] = lambda segments, *read: read
     per_entry: bool = False  # whether `y` has a value for each entry, and not for each segment
 
@@ -61,15 +62,19 @@ def _value(x: Tensor, rule: str, ids: Tensor, size: int, dim: int, *names: Any) 
     return _RULES[rule].value(x.detach(), Segments(ids, size, dim, True, names))
 
 
-def _vjp(x: Tensor, rule: str, ids: Tensor, size: int, dim: int, read: list[Tensor]) -> Tensor:
+def _value_shape(x: Tensor, rule: str, ids: Tensor, size: int, dim: int, *_: Any) -> list[int]:
+    return list(x.shape) if _RULES[rule].per_entry else Segments(ids, size, dim).shape(x, size)
+
+
+def _vjp(cotangent: Tensor, rule: str, ids: Tensor, size: int, dim: int, read: Any) -> Tensor:
     with torch.no_grad():
         kept = _RULES[rule].keep(Segments(ids, size, dim, True), *read)
-    return _RULES[rule].vjp(x, Segments(ids, size, dim, only_autograd(x)), *kept)
+    return _RULES[rule].vjp(cotangent, Segments(ids, size, dim, only_autograd(cotangent)), *kept)
 
 
-def _shape(x: Tensor, rule: str, ids: Tensor, size: int, dim: int, *rest: Any) -> list[int]:
-    segments, is_vjp = Segments(ids, size, dim), len(rest) == 1
-    return segments.shape(x, segments.length() if is_vjp or _RULES[rule].per_entry else size)
+def _vjp_shape(cotangent: Tensor, _: str, ids: Tensor, size: int, dim: int, __: Any) -> list[int]:
+    segments = Segments(ids, size, dim)
+    return segments.shape(cotangent, segments.length())
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -83,7 +88,7 @@ def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
     return vjp(cotangent, ctx.rule, ids, ctx.size, ctx.dim, read), *[None] * 6
 
 
-_SCHEMA = "(Tensor x, str rule, Tensor ids, SymInt size, int dim, {}) -> Tensor"
-_NAMES = "str ids_name, str size_name"
-define_opaque("segments" + _SCHEMA.format(_NAMES), _value, _shape, _backward, _setup_context)
-define_opaque("segments_vjp" + _SCHEMA.format("Tensor[] read"), _vjp, _shape)
+_SHARED = "Tensor x, str rule, Tensor ids, SymInt size, int dim"
+_SCHEMA = f"segments({_SHARED}, str ids_name, str size_name) -> Tensor"
+define_opaque(_SCHEMA, _value, _value_shape, _backward, _setup_context)
+define_opaque(f"segments_vjp({_SHARED}, Tensor[] read) -> Tensor", _vjp, _vjp_shape)

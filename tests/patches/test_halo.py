@@ -230,12 +230,12 @@ def test_a_chunk_holds_fewer_of_the_longer_windows():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_a_lone_window_of_a_volume_is_convolved_without_a_copy_for_each_weight(mode):
+@pytest.mark.parametrize(("mode", "batch"), [(torch.enable_grad, [1]), (torch.inference_mode, [])])
+def test_a_lone_window_of_a_volume_is_convolved_without_a_copy_for_each_weight(mode, batch):
     module = nn.Sequential(nn.Conv3d(8, 8, 3, 2, 1), nn.Conv3d(8, 4, 3, 1, 2, 2, groups=2))
-    x = torch.randn(1, 8, 44, 20, 22, requires_grad=True)
+    x = torch.randn(*batch, 8, 44, 20, 22, requires_grad=True)
     with mode(), operators_run() as ran:
-        got = patchwise(module, (2, 3, 4), 16, 16, halo=6, scale=0.5)(x)
+        got = patchwise(module, (-3, -2, -1), 16, 16, halo=6, scale=0.5)(x)
     assert "mkldnn_convolution" in ran and "slow_conv3d" not in ran
     assert_close(got, module(x))
     if got.requires_grad:

@@ -94,6 +94,7 @@ def test_other_kinds_of_input():
     assert bincount(np.array([2, 0, 2], np.uint8)[::-1], np.ones(3)).tolist() == [1, 0, 2]
     assert bincount(torch.tensor(1, dtype=torch.int32), torch.tensor(2.0)).tolist() == [0, 2]
     assert bincount([]).shape == (0,)
+    assert bincount([1], ignore_index=2**64).tolist() == [0, 1]
     assert bincount(torch.zeros(0, 4, dtype=torch.int64), length=3).shape == (0, 3)
     got = bincount([0, 1, 2, -1], [torch.inf, torch.nan, 1, torch.nan], ignore_index=-1)
     assert_close(got, torch.tensor([torch.inf, torch.nan, 1]), equal_nan=True)

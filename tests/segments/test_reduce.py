@@ -330,7 +330,7 @@ def test_every_reduction_refuses_a_bad_id(reduce, bad):
         jacfwd(lambda x, ids: f(x, ids).double()),
         lambda x, ids: vmap(f)(x[None], ids[None]),
     ):
-        for x in (randn(6), randn(6, 32).requires_grad_(), randn(6, 0)):
+        for x in (randn(6), randn(6, 2), randn(6, 32), randn(6, 32).requires_grad_(), randn(6, 0)):
             with pytest.raises(IndexError, match=f"ids holds the id {bad},"):
                 g(x, ids)
 
@@ -385,6 +385,13 @@ def test_a_long_vector_is_reduced_in_parts(reduce, dtype):
         x[[0, 1, -1]], ids[[0, 1, -1]] = torch.tensor([INF, -INF, NAN]), torch.tensor([0, 2, 4])
     wanted = segment_reduce(x[None], ids, reduce, dim=1)[0]  # which takes the general road
     assert_close(segment_reduce(x, ids, reduce), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_compiled_sum_of_a_long_vector_keeps_a_narrow_dtype():
+    torch.compiler.reset()
+    x, ids = torch.ones(2**16, dtype=torch.int32), torch.arange(2**16) % 2
+    f = partial(segment_reduce, num_segments=2, dtype=torch.int32)
+    assert_close(torch.compile(f, fullgraph=True, backend="aot_eager")(x, ids), x[:2] * 2**15)
 
 
 @pytest.mark.parametrize("size", [2**15, 2**15 + 1])

@@ -1,7 +1,6 @@
 """One call of `f`: which of its tensors form the key, and how its outputs are checked."""
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from numbers import Number
 from typing import Any, TypeAlias
@@ -14,12 +13,9 @@ from functx._core.checks import as_tensor, describe, resolve_dim
 from functx._core.devices import device_of
 from functx._core.dtypes import is_inexact
 from functx._core.pytree import Tree
+from functx._dedup.watching import NeedsAll
 
 Argnums: TypeAlias = int | str | Sequence[int | str] | None
-
-
-class OutputMismatch(ValueError):
-    """An output of `f` lacks the deduplicated dim."""
 
 
 class Call:
@@ -71,7 +67,7 @@ class Call:
         args = [arguments.pop(position) for position in range(self._positional)]
         self._output = pytree.flatten(self._f(*args, **arguments))
         for at in range(len(self._output.leaves)):
-            self._check_output(at, len(keys[0]))
+            self._check_output(at, keys[0].shape[0])
         return [y.movedim(self._dim or 0, 0) for y in self._output.leaves if isinstance(y, Tensor)]
 
     def result(self, outputs: list[Tensor]) -> Tree:
@@ -88,11 +84,9 @@ class Call:
         name = entry + self._positional if isinstance(entry, int) and entry < 0 else entry
         if name in self._arguments:
             return name
-        for position, parameter in enumerate(_positional_names(self._f)):
-            if entry in (position, parameter):
-                for name in (position, parameter):
-                    if name in self._arguments:
-                        return name
+        for both in enumerate(_positional_names(self._f)):
+            if entry in both and (passed := [name for name in both if name in self._arguments]):
+                return passed[0]
         raise ValueError(
             f"argnums names argument {entry!r}, but the call has only {list(self._arguments)}; "
             "pass that argument, or take it out of argnums"
@@ -111,37 +105,33 @@ class Call:
         return as_tensor(value, f"argument {name!r}", device_of(self._arguments, weights))
 
     def _broadcast(self, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-        tensors = {
-            at: x
-            for at, x in tensors.items()
-            if not any(_yields_dtype(x, other) for other in tensors.values())
+        everyone = list(tensors.values())
+        tensors = {at: x for at, x in tensors.items() if not _yields_dtype(x, everyone)}
+        widest = max(tensors.values(), key=lambda x: x.ndim)  # A 0-d one may be on the CPU.
+        fix = "that f is not elementwise in, or dim= to deduplicate rows"
+        self._shape = [self._extent(tensors, dim, fix) for dim in range(-widest.ndim, 0)]
+        return {
+            at: x.expand(self._shape).reshape(-1).to(widest.device) for at, x in tensors.items()
         }
-        try:
-            shaped = torch.broadcast_tensors(*tensors.values())
-        except RuntimeError:
-            raise ValueError(
-                f"the key tensors do not broadcast: {self._shapes(tensors)}; use argnums to leave "
-                "out those that f is not elementwise in, or dim= to deduplicate rows"
-            ) from None
-        self._shape = shaped[0].shape
-        device = max(tensors.values(), key=lambda x: x.ndim).device  # A 0-d one may be on the CPU.
-        total = math.prod(self._shape)
-        return {at: x.reshape(total).to(device) for at, x in zip(tensors, shaped, strict=True)}
 
     def _slices(self, tensors: dict[int, Tensor], dim: int) -> dict[int, Tensor]:
-        if any(x.ndim for x in tensors.values()):
-            tensors = {at: x for at, x in tensors.items() if x.ndim}  # Scalars are shared.
+        tensors = {at: x for at, x in tensors.items() if x.ndim} or tensors  # Scalars are shared.
         for at, x in tensors.items():
             if not -x.ndim <= dim < x.ndim:
                 resolve_dim(dim, x.ndim, of=f"{self._name(at)} (argnums can leave it out)")
-        extents = {x.shape[dim] for x in tensors.values()}
-        if len(extents - {1}) > 1:
-            raise ValueError(
-                f"the key tensors disagree in size along dim={dim}: {self._shapes(tensors)}; use "
-                "argnums to leave out those that all slices share"
-            )
-        (total,) = extents - {1} or {1}
+        total = self._extent(tensors, dim, "that all slices share")
         return {at: x.movedim(dim, 0) for at, x in tensors.items() if x.shape[dim] == total}
+
+    def _extent(self, tensors: dict[int, Tensor], dim: int, fix: str) -> int:
+        """The size along `dim` to which `tensors` broadcast."""
+        sizes = [x.shape[dim] for x in tensors.values() if -x.ndim <= dim and x.shape[dim] != 1]
+        if any(size != sizes[0] for size in sizes):
+            shapes = [f"{self._name(at)} has shape {tuple(x.shape)}" for at, x in tensors.items()]
+            raise ValueError(
+                f"the key tensors disagree in size along dim {dim}: {', '.join(shapes)}; use "
+                f"argnums to leave out those {fix}"
+            )
+        return sizes[0] if sizes else 1
 
     def _check_output(self, position: int, total: int) -> None:
         y, dim = self._output.leaves[position], self._dim or 0
@@ -153,7 +143,9 @@ class Call:
                 f"{name} is {describe(y)}, which dedup cannot copy to the duplicates; return "
                 "tensors only (for a transformers model, pass use_cache=False)"
             )
-        raise OutputMismatch(
+        if total == 1 < len(self.keys[0]):
+            raise NeedsAll("f drops a batch of one, as squeeze() does")
+        raise ValueError(
             f"f was given {total} {self.unit}, but {name} has shape {tuple(y.shape)}, not {total} "
             f"along dim {dim}; f must return one result for each, so reduce outside dedup"
         )
@@ -161,22 +153,14 @@ class Call:
     def _name(self, position: int) -> str:
         return f"argument {pytree.dotted(pytree.paths(self._skeleton)[position])}"
 
-    def _shapes(self, tensors: dict[int, Tensor]) -> str:
-        return ", ".join(
-            f"{self._name(at)} has shape {tuple(x.shape)}" for at, x in tensors.items()
-        )
 
-
-def _yields_dtype(x: Tensor, other: Tensor) -> bool:
-    """Whether `x` is a scalar that takes the dtype of `other`, but could widen it if broadcast."""
-    same_kind = is_inexact(x.dtype) == is_inexact(other.dtype)
-    wider = x.dtype != other.dtype and x.itemsize >= other.itemsize
-    return x.ndim == 0 and other.ndim > 0 and same_kind and wider
+def _yields_dtype(x: Tensor, others: list[Tensor]) -> bool:
+    """Whether `x` is a scalar that takes the dtype of another, but could widen it if broadcast."""
+    alike = [y for y in others if y.ndim and is_inexact(y.dtype) == is_inexact(x.dtype)]
+    return x.ndim == 0 and any(x.dtype != y.dtype and x.itemsize >= y.itemsize for y in alike)
 
 
 def _holds_tensor(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return True
     return any(isinstance(leaf, Tensor) for leaf in pytree.flatten(value).leaves)
 
 

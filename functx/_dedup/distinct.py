@@ -8,7 +8,7 @@ from torch import Tensor
 from functx._core.devices import device_of
 from functx._dedup.groups import as_words, estimate_repeats, find_groups
 from functx._dedup.rows import batch_first, take_rows
-from functx._dedup.stops import NeedsAll
+from functx._dedup.watching import NeedsAll
 from functx._torch.running import in_transform
 
 _ALWAYS_BELOW = 2**14  # On fewer slices than this, even one repeat is removed.

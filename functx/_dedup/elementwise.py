@@ -3,37 +3,42 @@
 `lift` wants real matrices, so the keys become the columns of one, and each output becomes another.
 """
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from functx._core.modes import full_precision
-from functx._dedup.derivatives import OnDemand, derivatives, reads_other_leaves
+from functx._dedup.derivatives import Derivatives
 from functx._dedup.lift import lift
-from functx._dedup.stops import NeedsAll
+from functx._dedup.watching import NeedsAll
+from functx._torch.graph import leaf_of, nodes_below
+from functx._torch.hooks import hooks_so_far
 from functx._torch.recording import at_new_level
 from functx._torch.wrappers import derivatives_of, is_batched
 
 # From the keys, each `[U]`, and the level at which they require grad, to outputs `[U, ...]`.
-Evaluate: TypeAlias = Callable[[list[Tensor], int], list[Tensor]]
+Evaluate = Callable[[list[Tensor], int], list[Tensor]]
 
 _MOST_PARTIALS = 64  # A higher derivative with more partials than this costs more than it saves.
 
 
 def under_transforms(
-    f: Evaluate, keys: list[Tensor], distinct: list[Tensor], inverse: Tensor, order: int
+    f: Evaluate,
+    keys: list[Tensor],
+    distinct: list[Tensor],
+    inverse: Tensor,
+    forward: bool,
+    order: int,
 ) -> list[Tensor]:
-    """`f(keys)`, where `order` transforms differentiate the keys, each of them once."""
+    """`f(keys)`, where `order` transforms differentiate the keys, perhaps in `forward` mode."""
 
     def tabulate(source: Tensor, level: int) -> list[tuple[Tensor, list[Tensor]]]:
-        found = []
+        hooks, found = hooks_so_far(), []
         for y in f(_from_columns(source, keys), level):
             by_autograd, levels = derivatives_of(y)
-            others = by_autograd + len(levels - {level})
-            tables = derivatives(_table(y), source, order, others) if y.requires_grad else []
-            found.append((y, tables))
+            taker = Derivatives(source, hooks_so_far() > hooks, by_autograd + len(levels - {level}))
+            found.append((y, taker.ahead(_table(y), order, forward) if y.requires_grad else []))
         return found
 
     x = _columns(keys)
@@ -46,41 +51,41 @@ def under_transforms(
 
 
 def under_autograd(
-    f: Evaluate, keys: list[Tensor], distinct: list[Tensor], inverse: Tensor, backward: bool
+    f: Evaluate, keys: list[Tensor], distinct: list[Tensor], inverse: Tensor, forward: bool
 ) -> list[Tensor]:
-    """`f(keys)`, where plain autograd differentiates the keys: in reverse mode if `backward`."""
-    x, recording, results = _columns(keys), torch.is_grad_enabled(), []
+    """`f(keys)`, where plain autograd differentiates the keys, in `forward` or reverse mode."""
+
+    def lifted(y: Tensor) -> Tensor:
+        with torch.enable_grad():
+            table = _table(y)
+            leaves = [leaf_of(node) for node in nodes_below([table.grad_fn])]
+            mixed = recording and any(w is not None and w is not source for w in leaves)
+            taker = Derivatives(source, hooks_so_far() > hooks, others=int(mixed))
+            tables = taker.ahead(table, 1, forward)
+        with torch.set_grad_enabled(mixed or not forward):
+            return _from_table(lift(tables, inverse, x, None if forward else taker), y)
+
+    x, recording, hooks = _columns(keys), torch.is_grad_enabled(), hooks_so_far()
     source = nn.Parameter(_columns(distinct))  # `requires_grad_()` is forbidden under `vmap`.
     with torch.enable_grad():
         outputs = f(_from_columns(source, keys), 0)
     if any(map(is_batched, outputs)):
         raise NeedsAll("f reads a batched tensor while plain autograd differentiates its values")
-    for y in outputs:
-        if not y.requires_grad:
-            results.append(lift([y], inverse))
-            continue
-        with torch.enable_grad():
-            table = _table(y)
-            mixed = recording and reads_other_leaves(table, source)
-            tables = derivatives(table, source, order=1, others=int(mixed))
-        with torch.set_grad_enabled(backward or mixed):
-            lifted = lift(tables, inverse, x, OnDemand(source, mixed) if backward else None)
-        results.append(_from_table(lifted, y))
-    return results
+    return [lifted(y) if y.requires_grad else lift([y], inverse) for y in outputs]
 
 
-def _columns(keys: Sequence[Tensor]) -> Tensor:
+def _columns(keys: list[Tensor]) -> Tensor:
     """`[N, k]`, where a complex key takes two columns, since `f` need not be holomorphic."""
-    parts = [part for key in keys for part in ((key.real, key.imag) if key.is_complex() else [key])]
-    with full_precision(parts[0].device):  # Autocast refuses the other half-precision type.
-        return torch.stack(parts).T
+    with full_precision(keys[0].device):  # Autocast refuses the other half-precision type.
+        return torch.cat([_table(key).T for key in keys]).T
 
 
-def _from_columns(source: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+def _from_columns(source: Tensor, like: list[Tensor]) -> list[Tensor]:
     """Copies, so that `f` may work in place."""
-    part = iter(source.T.unbind())
-    keys = [torch.complex(next(part), next(part)) if x.is_complex() else next(part) for x in like]
-    return [key.to(x.dtype, copy=True) for key, x in zip(keys, like, strict=True)]
+    parts = source.split([1 + x.is_complex() for x in like], 1)
+    return [
+        _from_table(part, x).to(x.dtype, copy=True) for part, x in zip(parts, like, strict=True)
+    ]
 
 
 def _table(y: Tensor) -> Tensor:

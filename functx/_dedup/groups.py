@@ -80,16 +80,13 @@ def find_groups(
     """
     prints, rounds = _fingerprints(words), len(_MULTIPLIERS)
     members, inverse = _group_words(prints, estimate.distinct, arrange, narrow, rounds)
-    if _is_single_word(words) or not len(wrong := _mismatches(words, members, inverse)):
+    if _is_single_word(words) or all(_match(part, members, inverse) for part in words):
         return Groups(members, inverse)
-    return _merged(members, inverse, wrong, sorted_groups([part[wrong] for part in words]))
+    return sorted_groups(words)  # Different rows share a fingerprint.
 
 
-def sorted_groups(words: list[Tensor], alone: Tensor | None = None) -> Groups:
-    """Group equal rows by sorting. Groups come in order, and members are first occurrences.
-
-    Rows where `alone` is true get a group each.
-    """
+def sorted_groups(words: list[Tensor]) -> Groups:
+    """Group equal rows by sorting. Groups come in order, and members are first occurrences."""
     total, device = len(words[0]), words[0].device
     words = [part for part in words if part.shape[1]] or [words[0].new_zeros(total, 1)]
     # It takes a few kernels on any device, where breaking ties takes some for each column.
@@ -100,8 +97,6 @@ def sorted_groups(words: list[Tensor], alone: Tensor | None = None) -> Groups:
     torch.ne(ordered[1:], ordered[:-1], out=starts[1:])
     if not _is_single_word(words):
         _break_ties(words, order, starts)
-    if alone is not None:
-        starts |= alone[order]
     ranks = starts.cumsum(0).sub_(1)
     members = order if total == 0 or ranks[-1] == total - 1 else order[starts]
     return Groups(members, on_huge_pages(torch.empty_like(order)).scatter_(0, order, ranks))
@@ -189,7 +184,8 @@ def _group_words(
     theirs = _group_words(
         rest, estimate_repeats([rest[:, None]]).distinct, None, narrow, rounds - 1
     )
-    return _merged(seeds[owners], inverse, positions, theirs)
+    inverse.scatter_(0, positions, theirs.inverse.to(inverse.dtype) + len(owners))
+    return Groups(torch.cat([seeds[owners], positions.index_select(0, theirs.members)]), inverse)
 
 
 def _codes(words: Tensor, multiplier: int) -> Tensor:
@@ -217,28 +213,15 @@ def _fingerprints(words: list[Tensor]) -> Tensor:
         for rows in _row_blocks(part):
             block = part[rows]
             block = (block >> 32).bitwise_xor_(block) if fold else block.long()
-            prints[rows] += (block * weights).sum(1)
+            prints[rows] += block @ weights if block.is_cpu else (block * weights).sum(1)
     return prints
 
 
-def _mismatches(words: list[Tensor], members: Tensor, inverse: Tensor) -> Tensor:
-    """The positions of rows that have the fingerprint of their group's member, but not its bits."""
-    mismatches = [members[:0]]
-    for part in words:
-        values = part.index_select(0, members)
-        values = values[:, 0] if part.shape[1] == 1 else values  # 1-D gathers are much faster.
-        for rows in _row_blocks(part):
-            block = part[rows]
-            difference = values.index_select(0, inverse[rows]).view(block.shape).bitwise_xor_(block)
-            if any(difference.aminmax()):  # vectorised, which `any` and `equal` are not
-                mismatches.append((difference != 0).any(1).nonzero()[:, 0] + rows.start)
-    return torch.cat(mismatches).unique()
-
-
-def _merged(members: Tensor, inverse: Tensor, positions: Tensor, theirs: Groups) -> Groups:
-    """Move the rows at `positions` into new groups."""
-    inverse.scatter_(0, positions, theirs.inverse.to(inverse.dtype) + len(members))
-    return Groups(torch.cat([members, positions.index_select(0, theirs.members)]), inverse)
+def _match(part: Tensor, members: Tensor, inverse: Tensor) -> bool:
+    """Whether each row has the bits of its group's member."""
+    blocks, part = _row_blocks(part), part.squeeze(1)  # 1-D gathers are much faster.
+    values = part.index_select(0, members)
+    return all(torch.equal(values.index_select(0, inverse[rows]), part[rows]) for rows in blocks)
 
 
 def _scattered(total: int, count: int, device: torch.device) -> Tensor:

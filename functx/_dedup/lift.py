@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from functx._core.eager import uncompiled
-from functx._dedup.derivatives import OnDemand
+from functx._dedup.derivatives import Derivatives
 from functx._dedup.rows import batch_first, sum_rows, take_rows
 from functx._torch.questions import anywhere, can_read_values, may_be_differentiated
 from functx._torch.running import forward_grad_enabled
@@ -26,7 +26,10 @@ from functx._torch.wrappers import is_legacy_batched
 
 
 def lift(
-    tables: Sequence[Tensor], inverse: Tensor, x: Tensor | None = None, more: OnDemand | None = None
+    tables: Sequence[Tensor],
+    inverse: Tensor,
+    x: Tensor | None = None,
+    more: Derivatives | None = None,
 ) -> Tensor:
     """`g(x)`. Without `x`, the one table may have any shape and type. `more` gives later tables."""
     if not tables:
@@ -63,7 +66,7 @@ def _vjp(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
         later = ctx.more.after(tables) if ctx.more else tables[1:]
         derivative = lift(later, inverse, x, ctx.more).reshape(len(x), -1, x.shape[1])
         for_x = _sum(_masked(cotangent[:, :, None], later[0], inverse, x) * derivative, 1)
-    if cotangent is not None and (ctx.more.mixed if ctx.more else any(ctx.needs_input_grad[3:])):
+    if cotangent is not None and (ctx.more.others if ctx.more else any(ctx.needs_input_grad[3:])):
         terms = _times_powers(cotangent, x, inverse, tables)
         for_tables = [sum_rows(term, inverse, len(tables[0])) for term in terms]
     return for_x, None, None, *for_tables, *[None] * (len(tables) - len(for_tables))
@@ -71,7 +74,9 @@ def _vjp(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
 
 class _Lift(torch.autograd.Function):
     @staticmethod
-    def forward(x: Tensor | None, inverse: Tensor, more: OnDemand | None, *tables: Tensor) -> Any:
+    def forward(
+        x: Tensor | None, inverse: Tensor, more: Derivatives | None, *tables: Tensor
+    ) -> Any:
         return take_rows(tables[0], inverse).detach()  # not a view, which could not be written to
 
     @staticmethod

@@ -19,21 +19,14 @@ from functx._dedup.rows import take_rows
 _TORCH_SORTS = (torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float, torch.double)
 
 
-def ordered_groups(
-    rows: Tensor, equal_nan: bool, first: bool, examples: Tensor | None = None
-) -> Groups:
-    """Group `[N, ...]` by value.
+def ordered_groups(rows: Tensor, equal_nan: bool, examples: Tensor | None = None) -> Groups:
+    """Group `[N, ...]` by value, within the `examples` `[N]` if given, which are sorted by first.
 
-    Args:
-        rows: The rows.
-        equal_nan: Whether NaNs equal each other.
-        first: Whether members must be first occurrences. They always are where it shows in the
-            values, as between `0.0` and `-0.0`.
-        examples: `[N]` integers that are sorted by before the rows.
+    A member is the first occurrence wherever that shows, as between `0.0` and `-0.0`.
     """
     if examples is None and rows.ndim == 1 and is_small_for_torch(rows, equal_nan):
         values, inverse = torch.unique(rows, return_inverse=True)
-        return Groups(_first_occurrences(inverse, len(values)), inverse)
+        return Groups(first_occurrences(inverse, len(values)), inverse)
     prefix = [] if examples is None else [examples[:, None]]
     words = [*prefix, as_words(rows)]
     estimate = estimate_if_hashing_pays(words)
@@ -58,8 +51,8 @@ def ordered_groups(
     if not torch.equal(ranks, torch.arange(len(ranks), device=ranks.device)):
         for block in inverse.split(2**16):
             block.copy_(ranks.index_select(0, block))
-    if first or len(chosen) < len(members):
-        return Groups(_first_occurrences(inverse, len(chosen)), inverse)
+    if len(chosen) < len(members):
+        return Groups(first_occurrences(inverse, len(chosen)), inverse)
     return Groups(members[chosen], inverse)
 
 
@@ -80,13 +73,18 @@ def estimate_if_hashing_pays(words: list[Tensor]) -> groups.Estimate | None:
     return estimate if estimate.distinct <= max(len(words[0]) // 8, 2**14) else None
 
 
-def _first_occurrences(inverse: Tensor, count: int) -> Tensor:
-    positions = torch.arange(len(inverse), device=inverse.device)
-    return inverse.new_full((count,), len(inverse)).scatter_reduce_(0, inverse, positions, "amin")
+def first_occurrences(inverse: Tensor, count: int) -> Tensor:
+    """Where along the last dim each of `count` groups first comes up, or -1."""
+    positions = torch.arange(inverse.shape[-1], device=inverse.device).expand_as(inverse)
+    found = inverse.new_full((*inverse.shape[:-1], count), -1)
+    return found.scatter_reduce_(-1, inverse, positions, "amin", include_self=False)
 
 
 def _sorted_by_value(prefix: list[Tensor], rows: Tensor, equal_nan: bool) -> Groups:
-    return groups.sorted_groups([*prefix, _sort_keys(rows)], None if equal_nan else _has_nan(rows))
+    words = [*prefix, _sort_keys(rows)]
+    if not equal_nan and (nan := _has_nan(rows)) is not None:  # Their positions tell them apart.
+        words.append((nan * torch.arange(len(nan), device=nan.device))[:, None])
+    return groups.sorted_groups(words)
 
 
 def _has_nan(rows: Tensor) -> Tensor | None:
@@ -119,23 +117,16 @@ def _padded_groups(rows: Tensor, size: int, equal_nan: bool) -> tuple[Tensor, Te
     This is an operator, so that it runs per example under `vmap` and stays whole when compiled.
     """
     batch, total = rows.shape[:2]
-    if batch == 1:
-        members, inverse = ordered_groups(rows[0].squeeze(1), equal_nan, first=True)
-        check_size(len(members), size)
-        index = torch.nn.functional.pad(members, (0, size - len(members)), value=-1)
-        return index[None], inverse[None], torch.bincount(inverse, minlength=size)[None]
-    examples = torch.arange(batch, device=rows.device).repeat_interleave(total)
-    members, inverse = ordered_groups(rows.flatten(0, 1), equal_nan, first=True, examples=examples)
-    owners = examples[members]
-    found = torch.bincount(owners, minlength=batch)
-    check_size(int(found.max()) if batch else 0, size)
-    starts = found.cumsum(0) - found
-    slots = owners * size + torch.arange(len(members), device=rows.device) - starts[owners]
-    index = members.new_full((batch * size,), -1).scatter_(0, slots, members - owners * total)
-    counts = torch.bincount(inverse, minlength=len(members))
-    counts = members.new_zeros(batch * size).scatter_(0, slots, counts)
-    inverse = inverse.view(batch, total) - starts[:, None]
-    return index.view(batch, size), inverse, counts.view(batch, size)
+    examples = (
+        torch.arange(batch, device=rows.device).repeat_interleave(total) if batch > 1 else None
+    )
+    inverse = ordered_groups(rows.flatten(0, 1).squeeze(1), equal_nan, examples).inverse
+    inverse, counts = inverse.view(batch, total), inverse.new_zeros(batch, size)
+    if inverse.numel():
+        inverse = inverse - inverse.amin(1, keepdim=True) if batch > 1 else inverse
+        check_size(int(inverse.amax()) + 1, size)
+    counts.scatter_add_(1, inverse, inverse.new_ones(()).expand(batch, total))
+    return first_occurrences(inverse, size), inverse, counts
 
 
 def check_size(found: int, size: int) -> None:

@@ -15,12 +15,11 @@ from functx._core.checks import as_int, check_callable, describe, named_after
 from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
 from functx._core.pytree import Tree
-from functx._dedup.call import Argnums, Call, OutputMismatch
+from functx._dedup.call import Argnums, Call
 from functx._dedup.distinct import distinct_slices
 from functx._dedup.elementwise import under_autograd, under_transforms
-from functx._dedup.independence import check_against_plain, refusing_dependence
 from functx._dedup.lift import lift
-from functx._dedup.stops import NeedsAll, Stops
+from functx._dedup.watching import NeedsAll, check_against_plain, refusing_dependence, stopping
 from functx._portable import transformable
 from functx._torch.questions import can_read_values
 from functx._torch.running import in_forward_ad, is_exporting, running_transforms
@@ -147,7 +146,7 @@ def _run(f: Callable[..., Any], args: Any, kwargs: Any, *options: Any) -> Tree:
     except NeedsAll as stop:
         reason = str(stop)
     if outputs is None:  # Out here, the traceback does not hold what `f` has computed.
-        log_slow_path("dedup runs f on all %s %s: %s", len(call.keys[0]), call.unit, reason)
+        log_slow_path("dedup runs f on all %s %s: %s", call.keys[0].shape[0], call.unit, reason)
         return call.result(call(call.keys) if traced else watched(call.keys, distinct=False))
     result = call.result(outputs)
     if check:
@@ -183,17 +182,12 @@ def _deduplicated(
 
     def evaluate(values: list[Tensor], own: int | None) -> list[Tensor]:
         inputs = dict(enumerate(distinct)) | dict(zip(tracked, values, strict=True))
-        try:
-            with Stops(merged, outgrown, own, forward) if merged or forward else nullcontext():
-                return (transformable(f) if tracked else f)(list(inputs.values()))
-        except OutputMismatch:
-            if len(distinct[0]) == 1:
-                raise NeedsAll("f drops a batch of one, as squeeze() does") from None
-            raise
+        with stopping(merged, outgrown, own, forward) if merged or forward else nullcontext():
+            return (transformable(f) if tracked else f)(list(inputs.values()))
 
     if not tracked:
         return [lift([y], inverse) for y in evaluate([], None)]
     chosen = [keys[at] for at in tracked], [distinct[at] for at in tracked]
     if kinds and not by_autograd:
-        return under_transforms(evaluate, *chosen, inverse, order=len(levels))
-    return under_autograd(evaluate, *chosen, inverse, backward=by_autograd)
+        return under_transforms(evaluate, *chosen, inverse, forward, order=len(levels))
+    return under_autograd(evaluate, *chosen, inverse, forward)

@@ -19,12 +19,6 @@ from functx._torch.questions import may_be_differentiated, only_autograd
 from functx._torch.running import is_traced, outside_transforms
 from functx._torch.wrappers import is_batched, whole_batch
 
-_SPLIT_GRADIENT = (
-    "unique's values were differentiated with return_inverse=True, but f(values)[inverse] does not "
-    "have the gradient of f(input): each value's gradient is split evenly among its occurrences. "
-    "Use dedup(f)(input), or pass split_grad=True if the split is wanted, or input.detach()"
-)
-
 
 def unique(
     input: TensorLike,
@@ -109,7 +103,8 @@ def _unique(
     if size is None:
         plain = _values_of(rows)
         with outside_transforms():
-            index, inverse = ordering.ordered_groups(plain, equal_nan, first=return_index)
+            index, inverse = ordering.ordered_groups(plain, equal_nan)
+            index = ordering.first_occurrences(inverse, len(index)) if return_index else index
         counts = torch.bincount(inverse) if return_counts or tracked else inverse
     else:
         table = rows.detach().reshape(1, len(rows), width)
@@ -160,11 +155,14 @@ class _NoDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
-        raise ValueError(_SPLIT_GRADIENT)
+        raise ValueError(
+            "unique's values were differentiated with return_inverse=True, but f(values)[inverse] "
+            "does not have the gradient of f(input): each value's gradient is split evenly among "
+            "its occurrences. Use dedup(f)(input), or pass split_grad=True if the split is wanted, "
+            "or input.detach()"
+        )
 
-    @staticmethod
-    def jvp(ctx: Any, *_: Any) -> Any:
-        raise ValueError(_SPLIT_GRADIENT)
+    jvp = backward
 
 
 def _torch_suffices(x: Tensor, equal_nan: bool) -> bool:

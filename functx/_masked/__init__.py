@@ -2,13 +2,12 @@
 
 from functx._masked.heads import Start, head_below, starts_below
 from functx._masked.jacobians import masked_jacfwd, masked_jacrev
-from functx._masked.masks import Mask, call_and_choose, check_mask, choose
+from functx._masked.masks import Mask, check_mask, choose
 from functx._masked.positions import take
 
 __all__ = [
     "Mask",
     "Start",
-    "call_and_choose",
     "check_mask",
     "choose",
     "head_below",

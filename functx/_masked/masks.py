@@ -1,15 +1,14 @@
 """Applying a mask to a tree: which positions of which leaves `leaf[..., *mask]` selects."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from functx._core import pytree
-from functx._core.arguments import split_aux
 from functx._core.checks import describe
 from functx._core.pytree import Registered, Skeleton, Tree
-from functx._masked.positions import parse, positions_of, take
+from functx._masked.positions import parse, positions_of
 
 # None or `...`, booleans, indices, a slice, a range, a tuple of those, or a dict of masks.
 Mask: TypeAlias = Any
@@ -59,15 +58,6 @@ def choose(tree: Tree, mask: Mask, name: str = "mask", of: str = "the output") -
         positions = positions_of(leaf, parts, own_name, label) if parts else None
         choices.append(Choice(at, label, leaf, positions))
     return Chosen(choices, kept, len(leaves))
-
-
-def call_and_choose(
-    f: Callable[[], Any], mask: Mask, has_aux: bool, _: bool = True
-) -> tuple[Chosen, list[Tensor], Any]:
-    """What `mask` chooses in the output of `f()`, the selected values, and the aux or None."""
-    output, aux = split_aux(f(), has_aux)
-    chosen = choose(output, mask)
-    return chosen, [take(choice.leaf, choice.positions) for choice in chosen.choices], aux
 
 
 def _by_leaf(

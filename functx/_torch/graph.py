@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from functx._torch.intercepting import unwatched
@@ -124,6 +126,51 @@ def _signed(value: Any) -> Any:
     return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
 
 
+def is_custom(node: Node) -> bool:
+    """Whether `node` runs other code than torch's own, as a custom Function does."""
+    name = node.name()
+    return isinstance(node, BackwardCFunction) or not (name[-1].isdigit() or name in _UNNUMBERED)
+
+
 def refuses_backward(node: Node) -> bool:
-    """Whether `node` is what `once_differentiable` leaves behind, which `autograd.grad` skips."""
-    return node.name() == "torch::autograd::Error"
+    """Whether an `autograd.grad` that keeps the graph would raise at `node`, or skip it."""
+    if node.name() in _REFUSING:
+        return True
+    if operation_of(node) in _NONE_FOR_THE_FIRST:
+        return node.next_functions[0][0] is not None
+    if isinstance(node, BackwardCFunction):  # Compiled code may overwrite what it saved.
+        kind = node._forward_cls  # type: ignore[attr-defined]
+        return bool(getattr(kind, "compiled_bw", None) and kind.metadata.bw_donated_idxs)
+    return any(_was_overwritten(node, name) for name in _saved_tensor_names(type(node)))
+
+
+_UNNUMBERED = {
+    f"torch::autograd::{name}" for name in ("AccumulateGrad", "CopyBackwards", "CopySlices")
+}
+# What `once_differentiable`, an operator without a derivative and reentrant checkpointing leave.
+_REFUSING = {
+    "torch::autograd::Error",
+    "torch::autograd::NotImplemented",
+    "CheckpointFunctionBackward",
+}
+# These raise for the derivative in their first operand.
+_NONE_FOR_THE_FIRST = {"Igamma", "Igammac", "Nextafter", "SpecialZeta"}
+
+
+def _was_overwritten(node: Node, name: str) -> bool:
+    """Only unpacking tells. Without hooks, that runs no one's code and allocates nothing."""
+    handle = getattr(node, f"_raw_saved_{name}")
+    if isinstance(handle, tuple) or handle.unpack_hook is not None:
+        return False
+    try:
+        getattr(node, f"_saved_{name}")
+    except RuntimeError:
+        return True
+    return False
+
+
+@cache
+def _saved_tensor_names(kind: type) -> list[str]:
+    return [
+        name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")
+    ]

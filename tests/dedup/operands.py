@@ -23,3 +23,16 @@ def largest_operands():
 
     with intercepting(run):
         yield sizes
+
+
+@contextmanager
+def operator_counts():
+    """How often each operator ran in the block."""
+    counts = Counter()
+
+    def run(op, args, kwargs):
+        counts[name_of(op)] += 1
+        return op(*args, **kwargs)
+
+    with intercepting(run):
+        yield counts

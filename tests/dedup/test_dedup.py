@@ -14,8 +14,8 @@ from torch.func import functional_call, grad, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from functx import Dedup, dedup, params_of, scale_grad
-from tests.dedup.operands import largest_operands
+from functx import Dedup, dedup, params_of
+from tests.dedup.operands import largest_operands, operator_counts
 from tests.paths import only_fast_paths, slow_paths
 
 X = torch.tensor([2.0, 5.0, 2.0, 3.0, 2.0], dtype=torch.float64)
@@ -161,22 +161,16 @@ def test_distinct_input_is_not_searched():
 
 
 def test_wide_outputs_take_few_backward_passes():
-    net, passes = nn.Sequential(nn.Linear(1, 16), nn.SiLU(), nn.Linear(16, 64)), []
-
-    def f(t):
-        t.register_hook(passes.append)
-        return net(t[:, None])
-
+    net = nn.Sequential(nn.Unflatten(0, (-1, 1)), nn.Linear(1, 16), nn.SiLU(), nn.Linear(16, 64))
     x = X.float().requires_grad_()
     for run in (
         lambda f: torch.autograd.grad(f(x).square().sum(), x),
         lambda f: jacrev(f)(x.detach()),
     ):
-        wanted = run(f)
-        passes.clear()
-        with only_fast_paths():
-            assert_close(run(dedup(f)), wanted)
-        assert len(passes) <= 3
+        wanted = run(net)
+        with only_fast_paths(), operator_counts() as counts:
+            assert_close(run(dedup(net)), wanted)
+        assert counts["aten::mm"] <= 12  # A pass for each column would take 128.
 
 
 @pytest.mark.parametrize("tracked", [False, True])
@@ -375,12 +369,6 @@ def test_only_forward_mode_differentiates_a_no_grad_block(run):
 
     for g in (f, lambda v: v * torch.no_grad()(torch.sin)(v)):
         assert_close(run(dedup(g)), run(g))
-
-
-def test_custom_function_is_no_no_grad_block():
-    spy = Spy(lambda v: scale_grad(v, 0.5).sin())
-    assert_close(jacfwd(dedup(spy))(X), jacfwd(spy.f)(X))
-    assert spy.seen == [3]
 
 
 @pytest.mark.parametrize(

@@ -206,6 +206,14 @@ def test_exported_graph_is_right_for_other_data():
     assert_close(exported(X.cumsum(0)), X.cumsum(0).tanh())
 
 
+@pytest.mark.parametrize("dim", [None, 0])
+def test_export_with_a_dynamic_size(dim):
+    module, sizes = Dedup(torch.nn.Tanh(), dim=dim), torch.export.ShapesCollection()
+    sizes[X] = {0: torch.export.Dim("size")}
+    exported = torch.export.export(module, (X,), dynamic_shapes=sizes).module()
+    assert_close(exported(LONG), LONG.tanh())
+
+
 @pytest.mark.parametrize(
     "f",
     [

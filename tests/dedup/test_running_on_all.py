@@ -177,6 +177,85 @@ class Cube(torch.autograd.Function):
         return 3 * ctx.saved_tensors[0] ** 2 * tangent
 
 
+class Reversed(torch.autograd.Function):
+    """Its two rules disagree, as those of gradient reversal do."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.clone())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, cotangent: -cotangent)
+    jvp = staticmethod(lambda ctx, tangent: tangent)
+
+
+def hooked(v):
+    y = v.sin()
+    if y.requires_grad:
+        y.register_hook(torch.neg)
+    return y.sin()
+
+
+@pytest.mark.parametrize("f", [Reversed.apply, hooked])
+def test_forward_mode_ignores_the_rules_of_a_backward_pass(f):
+    assert_close(jacfwd(dedup(f))(X), jacfwd(f)(X))
+    assert_close(dual(dedup(f)), dual(f))
+    with only_fast_paths():
+        assert_close(gradient(dedup(f)), gradient(f))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda v: v.exp().add_(1),
+        lambda v: torch.heaviside(v, v),
+        lambda v: checkpoint(torch.sin, v, use_reentrant=True),
+    ],
+)
+def test_a_backward_pass_that_would_raise_is_not_taken_ahead(f):
+    x = X.clone().requires_grad_()
+    with slow_paths() as reasons:
+        assert_close(dedup(f)(x), f(x))
+    assert "cannot be taken ahead" in reasons[0]
+
+
+def test_forward_mode_allows_overwriting_what_reverse_mode_needs():
+    assert_close(jacfwd(dedup(lambda v: v.exp().add_(1)))(X), X.exp().diag())
+
+
+def test_a_custom_function_before_a_weight_is_no_obstacle():
+    def run(d):
+        x, w = X.clone().requires_grad_(), SCALES[0].clone().requires_grad_()
+        scale = Reversed.apply(w)
+        return torch.autograd.grad(d(lambda v: (v * scale).sin())(x).sum(), [x, w])
+
+    with only_fast_paths():
+        assert_close(run(dedup), run(plain))
+
+
+def test_a_backward_pass_may_write_a_batched_tensor():
+    def run(d):
+        def example(w):
+            def f(v):
+                y = v[:, None].repeat(1, 2) * w
+                y[:, 0].mul_(w)
+                return y
+
+            return jacfwd(d(f))(X)
+
+        return vmap(example)(SCALES)
+
+    assert_close(run(dedup), run(plain))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler reads it on its inputs.
+def test_compiled_code_that_overwrites_what_it_saved():
+    torch.compiler.reset()
+    f = torch.compile(
+        lambda v: (v.softmax(1) * v).softmax(1).sin(), backend="aot_eager", dynamic=True
+    )
+    wanted = gradient(lambda x: f(x[:, None] * SCALES))
+    assert_close(gradient(dedup(lambda v: f(v[:, None] * SCALES))), wanted)
+
+
 def test_forward_mode_takes_what_reverse_mode_refuses():
     assert_close(dual(dedup(Cube.apply)), (X**3, 3 * X**3))
     assert not dual(dedup(torch.sin)).primal.requires_grad

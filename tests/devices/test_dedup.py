@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 
 from functx import dedup, unique
+from tests.dedup.operands import operator_counts
 from tests.paths import only_fast_paths
 
 
@@ -90,15 +91,11 @@ def test_unique_of_wide_rows_takes_a_few_kernels(device):
 def test_tf32_takes_no_more_backward_passes(device):
     from tests.devices import simulated
 
-    net, passes = nn.Sequential(nn.Linear(1, 64), nn.SiLU(), nn.Linear(64, 256)).to(device), []
-
-    def f(t):
-        t.register_hook(passes.append)
-        return net(t[:, None])
-
-    with simulated.tf32():
-        dedup(f)(torch.rand(5).repeat(4).to(device).requires_grad_())
-    assert len(passes) <= 3
+    net = nn.Sequential(nn.Unflatten(0, (-1, 1)), nn.Linear(1, 64), nn.SiLU(), nn.Linear(64, 256))
+    x = torch.rand(5).repeat(4).to(device).requires_grad_()
+    with simulated.tf32(), only_fast_paths(), operator_counts() as counts:
+        dedup(net.to(device))(x)
+    assert counts["aten::mm"] <= 12  # A pass for each column would take 512.
 
 
 @pytest.mark.simulated

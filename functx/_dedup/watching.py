@@ -1,4 +1,4 @@
-"""Catching an `f` whose result for one slice depends on more than that slice."""
+"""Watching `f`: refusing one that mixes its slices, and stopping one that has to see them all."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,8 +13,13 @@ from functx._core.draws import Draw, watching_draws
 from functx._core.dtypes import accumulation_dtype, is_inexact
 from functx._core.guards import checked
 from functx._core.modes import is_autocast
-from functx._dedup.stops import NeedsAll
+from functx._torch.calls import Calls, tensors_in
 from functx._torch.modules import before_each_module, mixes_the_batch
+from functx._torch.wrappers import batch_levels, is_recorded, layers
+
+
+class NeedsAll(BaseException):
+    """Says why `f` has to run on all slices. It is no `Exception`, so `f` does not catch it."""
 
 
 @contextmanager
@@ -29,7 +34,15 @@ def refusing_dependence(
 
     def inspect(module: nn.Module, name: str = "") -> None:
         nonlocal initializing
-        _refuse_batch_statistics(module, name)
+        if mixes_the_batch(module):
+            fix = (
+                "call .eval() on it" if module.track_running_stats else "use GroupNorm or LayerNorm"
+            )
+            which = f"{type(module).__name__} '{name}'" if name else type(module).__name__
+            raise ValueError(
+                f"f runs {which}{' in training mode' * module.training}, whose statistics over the "
+                f"batch would change without the duplicates; {fix}"
+            )
         if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
             if distinct:
                 raise NeedsAll(f"{type(module).__name__} is about to draw its first weights")
@@ -47,14 +60,46 @@ def refusing_dependence(
                 "f draws from its own generator; allow_random=True would share the draws"
             )
 
-    is_module = isinstance(f, nn.Module)
     for name, module in f.named_modules() if isinstance(f, nn.Module) else ():
         inspect(module, name)
-    with (
-        nullcontext() if is_module else before_each_module(inspect),  # A function hides them.
-        nullcontext() if allow_random else watching_draws(notice),
-    ):
+    modules = nullcontext() if isinstance(f, nn.Module) else before_each_module(inspect)
+    with modules, nullcontext() if allow_random else watching_draws(notice):
         yield
+
+
+def stopping(merged: set[int], outgrown: bool, own: int | None, forward: bool) -> Calls:
+    """Stop `f` on the distinct values once a running transform makes that slow or wrong.
+
+    Args:
+        merged: The levels of the `vmap`s whose examples were searched together. They batch the keys
+            of plain `f`, and not the distinct values.
+        outgrown: Whether there are more distinct values than one example has values.
+        own: The level at which the values require grad, if any. That of plain autograd is 0.
+        forward: Whether forward mode differentiates the values.
+    """
+
+    def is_per_example(x: Tensor) -> bool:
+        inside = range(min(merged), own or 2**31)  # Gradients at these levels are per example.
+        return any(
+            by.level in merged or (by.level in inside and view.requires_grad)
+            for by, view in layers(x)
+        )
+
+    def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = tensors_in(args, kwargs)
+        if outgrown and any(map(is_per_example, tensors)):
+            raise NeedsAll("each example of a vmap would work on the values of all the others too")
+        writes = merged and _writes(getattr(func, "__name__", ""))
+        if writes and any(merged & (batch_levels(x) - batch_levels(tensors[0])) for x in tensors):
+            raise NeedsAll("f writes a batched tensor into one that the examples would share")
+        result = func(*args, **kwargs)
+        if forward and not torch.is_grad_enabled() and any(map(is_recorded, tensors)):
+            made = tensors if func is Tensor.__setitem__ else tensors_in(result)
+            if any(is_inexact(y.dtype) for y in made):
+                raise NeedsAll("f computes under no_grad, which only forward mode differentiates")
+        return result
+
+    return Calls(run)
 
 
 def check_against_plain(outputs: list[Tensor], plain: list[Tensor]) -> None:
@@ -78,15 +123,9 @@ def check_against_plain(outputs: list[Tensor], plain: list[Tensor]) -> None:
         checked(got, differs, gap, f"check=True: dedup(f) {what} {{value}}, {advice}")
 
 
-def _refuse_batch_statistics(module: nn.Module, name: str = "") -> None:
-    if mixes_the_batch(module):
-        fix = "call .eval() on it" if module.track_running_stats else "use GroupNorm or LayerNorm"
-        where = f" '{name}'" if name else ""
-        mode = " in training mode" if module.training else ""
-        raise ValueError(
-            f"f runs {type(module).__name__}{where}{mode}, whose statistics over the batch would "
-            f"change without the duplicates; {fix}"
-        )
+def _writes(name: str) -> bool:
+    """Whether a function of torch changes its first argument, by its name."""
+    return name.startswith(("__i", "__setitem__")) if name.endswith("__") else name.endswith("_")
 
 
 def _tolerance(dtype: torch.dtype, device: torch.device) -> float:

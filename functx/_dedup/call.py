@@ -110,9 +110,7 @@ class Call:
         widest = max(tensors.values(), key=lambda x: x.ndim)  # A 0-d one may be on the CPU.
         fix = "that f is not elementwise in, or dim= to deduplicate rows"
         self._shape = [self._extent(tensors, dim, fix) for dim in range(-widest.ndim, 0)]
-        return {
-            at: x.expand(self._shape).reshape(-1).to(widest.device) for at, x in tensors.items()
-        }
+        return {at: x.expand(self._shape).flatten().to(widest.device) for at, x in tensors.items()}
 
     def _slices(self, tensors: dict[int, Tensor], dim: int) -> dict[int, Tensor]:
         tensors = {at: x for at, x in tensors.items() if x.ndim} or tensors  # Scalars are shared.

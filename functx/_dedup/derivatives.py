@@ -82,9 +82,9 @@ class Derivatives:
 
     def _obstacle(self, y: Tensor, trust: bool = False) -> str | None:
         """What forbids a pass from `y`. With `trust`, the user's own code may run in it."""
-        nodes = nodes_below([y.grad_fn])
-        for node in [n for n in nodes if refuses_backward(n) or (not trust and is_custom(n))]:
-            if any(leaf_of(below) is self.source for below in nodes_below([node])):
+        for node in nodes_below([y.grad_fn]):
+            suspect = refuses_backward(node) or (not trust and is_custom(node))
+            if suspect and any(leaf_of(below) is self.source for below in nodes_below([node])):
                 return f"it would pass {node.name()}"
         return "f registers a hook" if self.hooked and not trust else None
 

@@ -169,15 +169,16 @@ def _group_words(
     inverse = on_huge_pages(words.new_empty(total, dtype=torch.int32 if narrow else torch.int64))
     missed = []
     for start in range(0, total, _BLOCK):
-        codes = _codes(words[start : start + _BLOCK], multiplier)
+        codes, own = _codes(words[start : start + _BLOCK], multiplier), inverse[start:][:_BLOCK]
+        out = own if own.dtype == codes.dtype else None
         # What is left is a group number exactly if all bits of the code match the owner's.
-        groups = table.index_select(0, _slots(codes, bits)).sub_(codes, alpha=2**bits)
+        groups = torch.index_select(table, 0, _slots(codes, bits), out=out).sub_(
+            codes, alpha=2**bits
+        )
         low, high = groups.aminmax()
         if low.item() < 0 or high.item() >= len(owners):
-            wrong = (groups.clamp(0, len(owners) - 1) ^ groups).nonzero()[:, 0]
-            groups.index_fill_(0, wrong, 0)
-            missed.append(wrong.add_(start))
-        inverse[start : start + _BLOCK] = groups
+            missed.append((groups.clamp(0, len(owners) - 1) ^ groups).nonzero()[:, 0].add_(start))
+        own.copy_(groups)
     if not missed:
         return Groups(seeds[owners], inverse)
     rest = words.index_select(0, positions := torch.cat(missed))

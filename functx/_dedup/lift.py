@@ -20,7 +20,7 @@ from torch.autograd.forward_ad import unpack_dual
 from functx._core.eager import uncompiled
 from functx._dedup.derivatives import Derivatives
 from functx._dedup.rows import batch_first, sum_rows, take_rows
-from functx._torch.questions import anywhere, can_read_values, may_be_differentiated
+from functx._torch.questions import anywhere, can_read_values, may_be_differentiated, only_autograd
 from functx._torch.running import forward_grad_enabled
 from functx._torch.wrappers import is_legacy_batched
 
@@ -65,7 +65,9 @@ def _vjp(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
     if cotangent is not None and ctx.needs_input_grad[0]:
         later = ctx.more.after(tables) if ctx.more else tables[1:]
         derivative = lift(later, inverse, x, ctx.more).reshape(len(x), -1, x.shape[1])
-        for_x = _sum(_masked(cotangent[:, :, None], later[0], inverse, x) * derivative, 1)
+        factor = _masked(cotangent[:, :, None], later[0], inverse, x)
+        in_place = only_autograd(factor) and not torch.is_grad_enabled()
+        for_x = _sum(derivative.mul_(factor) if in_place else factor * derivative, 1)
     if cotangent is not None and (ctx.more.others if ctx.more else any(ctx.needs_input_grad[3:])):
         terms = _times_powers(cotangent, x, inverse, tables)
         for_tables = [sum_rows(term, inverse, len(tables[0])) for term in terms]

@@ -86,6 +86,8 @@ def stopping(merged: set[int], outgrown: bool, own: int | None, forward: bool) -
         )
 
     def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not merged and torch.is_grad_enabled():
+            return func(*args, **kwargs)
         tensors = tensors_in(args, kwargs)
         if outgrown and any(map(is_per_example, tensors)):
             raise NeedsAll("each example of a vmap would work on the values of all the others too")

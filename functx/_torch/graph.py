@@ -132,16 +132,16 @@ def is_custom(node: Node) -> bool:
     return isinstance(node, BackwardCFunction) or not (name[-1].isdigit() or name in _UNNUMBERED)
 
 
-def refuses_backward(node: Node) -> bool:
+def refuses_backward(node: Any) -> bool:
     """Whether an `autograd.grad` that keeps the graph would raise at `node`, or skip it."""
-    if node.name() in _REFUSING:
+    name = node.name()
+    if name in _REFUSING or (name.startswith(_NONE_FOR_THE_FIRST) and node.next_functions[0][0]):
         return True
-    if operation_of(node) in _NONE_FOR_THE_FIRST:
-        return node.next_functions[0][0] is not None
     if isinstance(node, BackwardCFunction):  # Compiled code may overwrite what it saved.
-        kind = node._forward_cls  # type: ignore[attr-defined]
+        kind = node._forward_cls
         return bool(getattr(kind, "compiled_bw", None) and kind.metadata.bw_donated_idxs)
-    return any(_was_overwritten(node, name) for name in _saved_tensor_names(type(node)))
+    names = _saved_tensor_names(node.__class__)
+    return bool(names) and any(_was_overwritten(node, name) for name in names)
 
 
 _UNNUMBERED = {
@@ -154,7 +154,7 @@ _REFUSING = {
     "CheckpointFunctionBackward",
 }
 # These raise for the derivative in their first operand.
-_NONE_FOR_THE_FIRST = {"Igamma", "Igammac", "Nextafter", "SpecialZeta"}
+_NONE_FOR_THE_FIRST = ("Igamma", "Nextafter", "SpecialZeta")
 
 
 def _was_overwritten(node: Node, name: str) -> bool:

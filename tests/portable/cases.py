@@ -167,7 +167,6 @@ CASES = {
         *[free(2, 3) for _ in range(3)],
     ),
     "select_scatter": (torch.select_scatter, free(2, 3), free(2), 1, -1),
-    "as_strided_scatter": (torch.as_strided_scatter, free(2, 4), free(2, 2), (2, 2), (1, 3), 1),
     "roll": (torch.roll, free(), 1),
     "masked_select": (torch.masked_select, free(3), SEES),
     "narrow": (torch.narrow, free(4), 0, ids(1), 2),

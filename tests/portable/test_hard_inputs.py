@@ -190,3 +190,12 @@ def test_square_root_at_equal_and_at_far_apart_eigenvalues(eigenvalues):
     L = torch.tensor(eigenvalues, dtype=torch.float64)
     f = transformable(lambda t: torch.linalg.matrix_sqrth((L * t).diag()).diagonal())
     assert_close(jacfwd(jacfwd(f))(L.new_ones(())) / L.sqrt(), torch.full_like(L, -1 / 4))
+
+
+@pytest.mark.parametrize("transform", [jacrev, jacfwd])
+def test_as_strided_scatter_into_a_transposed_slice(transform):
+    def f(x):  # linear
+        return torch.as_strided_scatter((2 * x)[2:8].view(2, 3).T, x[8:], (2,), (3,), 3)
+
+    wanted = torch.stack([f(unit) for unit in torch.eye(10)], -1)
+    assert_close(transform(transformable(f))(torch.randn(10)), wanted)

@@ -21,7 +21,8 @@ pytestmark = [
 ]
 
 # These need float32, another device, a module or a layout to show their faults, in other tests.
-TESTED_ELSEWHERE = {"as_strided", "cell", "data_ptr", "is_left_aligned", "network", "pack", "pad"}
+TESTED_ELSEWHERE = {"as_strided", "as_strided_scatter", "cell", "data_ptr", "is_left_aligned"}
+TESTED_ELSEWHERE |= {"network", "pack", "pad"}
 
 
 def curve(name):

@@ -75,26 +75,23 @@ def _embedding_bag(
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[:, None]
     sizes = bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags))
-    winners = sizes
+    shape, winners = (count + 1, rows.shape[1]), sizes
     if mode == _MAX:
-        chosen = _first_largest(rows.detach(), bags, count + 1)  # `end` in an empty bag
-        result, winners = (
-            F.pad(rows, [0, 0, 0, 1]).gather(0, chosen),
-            F.pad(indices, [0, 1])[chosen],
-        )
-    else:
-        result = rows.new_zeros(count + 1, rows.shape[1]).index_add(0, bags, rows)
-        result = result / sizes[:, None].clamp(min=1) if mode == _MEAN else result
+        wins = _is_first_largest(rows.detach(), bags, shape)
+        rows = torch.where(wins, rows, 0)
+        winners = indices.new_zeros(shape).index_add(0, bags, wins * indices[:, None])
+    result = rows.new_zeros(shape).index_add(0, bags, rows)
+    result = result / sizes[:, None].clamp(min=1) if mode == _MEAN else result
     return cast(result[:count], weight.dtype), bags, sizes[:count], winners[:count]
 
 
-def _first_largest(rows: Tensor, bags: Tensor, count: int) -> Tensor:
-    """For each bag and column, the first row that holds the maximum. It gets the whole gradient."""
-    index, shape = bags[:, None].expand_as(rows), (count, rows.shape[1])
+def _is_first_largest(rows: Tensor, bags: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Of the entries that tie for a bag's maximum, torch gives the first the whole gradient."""
+    index = bags[:, None].expand_as(rows)
     largest = rows.new_full(shape, -math.inf).scatter_reduce(0, index, rows, "amax")
     positions = torch.arange(len(rows), device=rows.device)[:, None]
-    positions = torch.where((rows == largest[bags]) | rows.isnan(), positions, len(rows))
-    return positions.new_full(shape, len(rows)).scatter_reduce(0, index, positions, "amin")
+    tied = torch.where((rows == largest[bags]) | rows.isnan(), positions, len(rows))
+    return positions == tied.new_full(shape, len(rows)).scatter_reduce(0, index, tied, "amin")[bags]
 
 
 @differentiates("grid_sampler", "grid_sampler_2d", "grid_sampler_3d", when=_GRID_FAULT)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.func import grad, jvp
 
-from benchmarks.harness import Work, case
+from benchmarks.harness import Work, case, pretrained
 from functx import dedup, unique
 
 PLAIN, BY_HAND = "plain `f`", "`torch.unique` by hand"
@@ -119,7 +119,7 @@ def minilm(total: int, distinct: int, plain: bool = True) -> Work:
     from transformers import AutoModel, AutoTokenizer
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    model, tokenizer = AutoModel.from_pretrained(name).eval(), AutoTokenizer.from_pretrained(name)
+    model, tokenizer = pretrained(AutoModel, name).eval(), AutoTokenizer.from_pretrained(name)
     sentences = [
         f"Order {number} left the warehouse on Monday, but the customer says that it never arrived."
         for number in range(distinct)

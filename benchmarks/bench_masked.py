@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import jacfwd, jacrev, vmap
 
-from benchmarks.harness import Work, case
+from benchmarks.harness import Work, case, pretrained
 from functx import masked_jacfwd, masked_jacrev
 
 PLAIN = "`vmap(jacrev(...[..., mask]))`"
@@ -61,9 +61,7 @@ def masked_columns(scale: int) -> Work:
 def masked_logits(scale: int) -> Work:
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(
-        "distilbert/distilgpt2", attn_implementation="eager"
-    )
+    model = pretrained(AutoModelForCausalLM, "distilbert/distilgpt2", attn_implementation="eager")
     model.eval().requires_grad_(False)
     vocabulary = model.config.vocab_size
     embedded = model.get_input_embeddings()(torch.randint(vocabulary, (4 * scale, 8)))

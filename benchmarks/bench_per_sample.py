@@ -12,7 +12,7 @@ from torch import nn
 from torch.func import functional_call, grad_and_value, jacrev, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.harness import Work, case
+from benchmarks.harness import Work, case, pretrained
 from functx import (
     clipped_grad,
     ntk,
@@ -242,7 +242,7 @@ def minilm(lora: bool = False, samples: int = 16) -> tuple[nn.Module, Batch]:
     from transformers import AutoModelForSequenceClassification
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    model = AutoModelForSequenceClassification.from_pretrained(name)
+    model = pretrained(AutoModelForSequenceClassification, name)
     batch = padded_text(samples, 64, 30000) | {"labels": torch.randint(2, (samples,))}
     return with_lora(model, task_type="SEQ_CLS") if lora else model, batch
 
@@ -250,7 +250,7 @@ def minilm(lora: bool = False, samples: int = 16) -> tuple[nn.Module, Batch]:
 def distilgpt2(lora: bool = False) -> tuple[nn.Module, Batch]:
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
+    model = pretrained(AutoModelForCausalLM, "distilbert/distilgpt2", use_cache=False)
     return with_lora(model, fan_in_fan_out=True) if lora else model, padded_text(8, 48, 50000)
 
 

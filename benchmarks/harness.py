@@ -82,6 +82,13 @@ def case(title: str, **options: Any) -> Callable[[Callable[[int], Work]], Callab
     return register
 
 
+def pretrained(kind: Any, name: str, **options: Any) -> torch.nn.Module:
+    """A transformers model on the default device, loaded as for the CPU so that it is the same."""
+    device = torch.get_default_device()
+    with torch.device("cpu"):
+        return kind.from_pretrained(name, **options).to(device)
+
+
 def tensors_of(tree: Any) -> list[torch.Tensor]:
     """The tensors in a side's result."""
     if isinstance(tree, torch.Tensor):

@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.devices.skips import reason_to_skip
+
 settings.register_profile(
     "functx",
     derandomize=True,
@@ -27,7 +29,10 @@ ON_THE_CPU = (
     "tests/core/test_draws.py",
     "tests/core/test_memory.py",
     "tests/devices/",
+    "tests/sparse/test_coloring.py",
+    "tests/sparse/test_pattern.py",
     "tests/test_docs.py",
+    "tests/test_examples.py",
     "tests/test_plot.py",
     "tests/test_stored.py",
     "tests/torch_api/",
@@ -52,12 +57,29 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("simulated") and item.config.getoption("device") != "sim":
         pytest.skip("watches the operators of the simulated device")
+    if reason := reason_to_skip(item.nodeid, device_for(item.path, item.config)):
+        pytest.skip(reason)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if type(error).__name__ == "InductorError" and device_for(item.path, item.config) == "sim":
+            pytest.skip("Inductor generates no code for the simulated device")
+        raise
+
+
+def device_for(path, config):
+    """The device on which the tests of the file `path` make their tensors."""
+    name = path.relative_to(config.rootpath).as_posix()
+    return "cpu" if name.startswith(ON_THE_CPU) else config.getoption("device")
 
 
 def default_device(path, config):
-    """A context in which the tests of the file `path` make their tensors on `--device`."""
-    name, device = path.relative_to(config.rootpath).as_posix(), config.getoption("device")
-    return nullcontext() if device == "cpu" or name.startswith(ON_THE_CPU) else torch.device(device)
+    device = device_for(path, config)
+    return nullcontext() if device == "cpu" else torch.device(device)
 
 
 @pytest.hookimpl(wrapper=True)

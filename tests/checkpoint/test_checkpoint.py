@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 from functx import checkpoint, segment_reduce, transformable
 from tests.checkpoint.models import Cube, Stack, double
+from tests.default_device import assert_no_mode_is_left, drawn
 from tests.paths import only_fast_paths, slow_paths
 
 
@@ -253,7 +254,7 @@ def test_draws_are_repeated(stack):
 def test_a_generator_of_the_user_s(gradient):
     def job(wrap):
         generator = torch.Generator().manual_seed(3)
-        f = wrap(lambda x: (x * torch.rand(4, generator=generator)).sin().sum())
+        f = wrap(lambda x: (x * drawn(torch.rand, 4, generator=generator)).sin().sum())
         return gradient(f)(double(4)), generator.get_state()
 
     assert_changes_nothing(job)
@@ -638,7 +639,7 @@ def test_an_error_in_either_run_is_the_user_s_and_leaves_no_mode(gradient):
 
         with pytest.raises(KeyError):
             gradient(checkpoint(f))(double(3))
-        assert not torch.overrides.has_torch_function((torch.ones(1),))
+        assert_no_mode_is_left()
         assert not torch.utils._python_dispatch._get_current_dispatch_mode_stack()
         assert not nn.modules.module._global_forward_pre_hooks
 

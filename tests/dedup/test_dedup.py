@@ -220,7 +220,7 @@ def test_any_dtype(dtype):
 
 
 def test_arrays_and_lists_are_keys_only_without_tensors():
-    assert_close(dedup(torch.sin)(X.numpy()[::-1]), X.flip(0).sin())
+    assert_close(dedup(torch.sin)(X.numpy(force=True)[::-1]), X.flip(0).sin())
     assert_close(dedup(torch.add, (0, 1))(X, X.tolist()), 2 * X)
     assert_close(
         dedup(lambda x, c, name: x * c[0] + c[1])(X, np.array([2, 1]), name="a"), 2 * X + 1

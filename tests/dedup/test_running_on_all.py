@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from functx import Dedup, dedup
+from tests.default_device import drawn
 from tests.paths import only_fast_paths, slow_paths
 
 X = torch.tensor([2.0, 0.0, 2.0, 3.0, 2.0], dtype=torch.float64)
@@ -34,7 +35,7 @@ def dual(f):
 
 
 def own_generator(v):
-    return v + torch.rand(len(v), generator=torch.Generator().manual_seed(0))
+    return v + drawn(torch.rand, len(v), generator=torch.Generator().manual_seed(0))
 
 
 def per_example_gradients(d):

@@ -14,6 +14,7 @@ from functx import unique
 from functx._dedup import groups
 from tests import nesting
 from tests.dedup.operands import largest_operands
+from tests.default_device import drawn
 
 NAN, INF = math.nan, math.inf
 X = torch.tensor([2.0, 5.0, 2.0, 3.0, 2.0], dtype=torch.float64)
@@ -29,7 +30,7 @@ def assert_matches_torch(x, dim=None):
     values, index, inverse, counts = unique(x, dim=dim, **EVERYTHING)
     wanted = torch.unique(x, return_inverse=True, return_counts=True, dim=dim)
     assert_close((values, inverse, counts), wanted, rtol=0, atol=0)
-    assert np.array_equal(index, np.unique(inverse, return_index=True)[1])
+    assert np.array_equal(index.cpu(), np.unique(inverse.cpu(), return_index=True)[1])
     assert_close(unique(x, dim=dim), values, rtol=0, atol=0)
 
 
@@ -37,7 +38,7 @@ def draw(dtype, shape, seed):
     """Random bits, so that every sign and exponent comes up."""
     generator = torch.Generator().manual_seed(seed)
     size = (*shape[:-1], shape[-1] * dtype.itemsize)
-    bits = torch.randint(256, size, dtype=torch.uint8, generator=generator)
+    bits = drawn(torch.randint, 256, size, dtype=torch.uint8, generator=generator)
     x = bits > 127 if dtype == torch.bool else bits.view(dtype)
     return x.nan_to_num(-0.0, INF, -INF) if dtype.is_floating_point else x
 
@@ -142,8 +143,8 @@ def test_a_small_call_is_one_operator(dtype):
 def test_nan_and_zeros_match_numpy(repeats, equal_nan, dtype):
     x = torch.tensor([3, NAN, -0.0, 1, -NAN, 0.0, INF, 3, -INF]).repeat(repeats).to(dtype)
     got = unique(x, equal_nan=equal_nan, **EVERYTHING)
-    wanted = np.unique(x.numpy(), equal_nan=equal_nan, **EVERYTHING)
-    assert_close(got, tuple(map(torch.from_numpy, wanted)), equal_nan=True)
+    wanted = np.unique(x.numpy(force=True), equal_nan=equal_nan, **EVERYTHING)
+    assert_close(got, tuple(map(torch.tensor, wanted)), equal_nan=True)
     assert unique(x, equal_nan=equal_nan)[1].real.signbit()  # the first of the zeros
 
 

@@ -3,7 +3,7 @@
 Its tensors are plain `torch.Tensor`s on torch's PrivateUse1 backend, so functx takes the paths that
 it would on a GPU. Each operator runs its CPU kernel on the same memory. As on CUDA, mixed devices
 are refused, draws come from the device's own generator, and backward passes run in another thread.
-It lacks autocast, sparse layouts, generators of one's own and Inductor.
+Its autocast covers only products. It lacks sparse layouts, generators of one's own and Inductor.
 
 Registering a backend cannot be undone, so only `--device sim` imports this module.
 """
@@ -73,6 +73,8 @@ _raise_pending_error = ctypes.pythonapi.PyErr_Occurred  # as ctypes does after a
 backend_registration._setup_privateuseone_for_python_backend("sim", _Backend(), None, _Guard())
 torch.autograd.Variable._execution_engine = _Engine()
 DEVICE = torch.device("sim:0")
+if hasattr(torch.compiler, "set_default_backend"):
+    torch.compiler.set_default_backend("aot_eager")  # It traces all that Inductor would.
 
 # Their results' sizes or values must reach the host.
 _SYNCING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
@@ -254,6 +256,8 @@ def _callable_with(op, args):
     """A number that torch passes as a tensor reaches Python as a number, for another overload."""
     if op is aten._efficientzerotensor.default:  # Its result has no memory to share.
         return aten.zeros.default
+    if op is aten.histc.default:  # Unlike the CPU's, CUDA's takes integers.
+        return lambda x, *rest: op(x.double(), *rest).to(x.dtype)
     numbers = any(isinstance(args[at], int | float | complex) for at in _tensor_positions(op))
     return op.overloadpacket if numbers else op
 
@@ -304,3 +308,20 @@ for _op in _operators():
     _LIBRARY.impl(_op, _kernel(_op), "PrivateUse1")
 for _name, _cell in CELLS.items():
     _LIBRARY.impl(_name, only_inlined(_cell), "PrivateUse1")
+
+
+def _narrowed(op):
+    def narrow(x):
+        return x.to(torch.get_autocast_dtype("sim")) if x.dtype == torch.float32 else x
+
+    def kernel(*args, **kwargs):
+        with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastPrivateUse1)):
+            return op(*map_tensors(narrow, args), **kwargs)
+
+    return kernel
+
+
+_FALLBACKS = torch.library.Library("_", "IMPL")
+_FALLBACKS.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+for _name in ("linear", "matmul", "mm", "addmm", "bmm", "conv2d"):
+    _LIBRARY.impl(_name, _narrowed(getattr(aten, _name).default), "AutocastPrivateUse1")

@@ -90,7 +90,9 @@ def compiled(f, **options):
 
 
 @both
-@pytest.mark.parametrize("mask", [FLAGS.tolist(), ROWS.numpy(), slice(1, 4), range(2), (1,)])
+@pytest.mark.parametrize(
+    "mask", [FLAGS.tolist(), ROWS.numpy(force=True), slice(1, 4), range(2), (1,)]
+)
 def test_masks_of_a_static_size_compile_whole(masked, mask):
     def f(p):
         return {"y": mixing(p["x"], p["w"]), "z": p["x"]}, p["x"].sum()

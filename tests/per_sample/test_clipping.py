@@ -79,7 +79,7 @@ def test_keywords_a_mapping_and_aux():
 
     w, x, scale = randn(3, 3), randn(4, 3), [1.0, 2.0, 3.0, 4.0]
     clipped = clipped_grad(f, np.float32(2), has_aux=True, chunk_size=3)
-    result, aux = clipped(w, x.numpy(), scale=scale, how="sum", flag=True, missing=None)
+    result, aux = clipped(w, x.numpy(force=True), scale=scale, how="sum", flag=True, missing=None)
     J = looped_jacobian(loss, w, (x,)) * torch.tensor(scale)[:, None]
     losses = torch.stack([s * loss(w, row) for s, row in zip(scale, x, strict=True)])
     assert isinstance(result, Clipped)

@@ -7,6 +7,7 @@ from torch.func import functional_call, vmap
 from torch.testing import assert_close
 
 from functx import ntk, params_of, per_sample_jacrev, per_sample_norms
+from tests.default_device import assert_no_mode_is_left
 
 W, X = torch.ones(4, 3), torch.ones(5, 3)
 each_transform = pytest.mark.parametrize("transform", [per_sample_jacrev, per_sample_norms, ntk])
@@ -29,7 +30,7 @@ def test_training_mode(transform, wrap, layer):
     with pytest.raises(ValueError, match=r"(BatchNorm|dropout).*training mode.*call \.eval\(\)"):
         transform(wrap(module))(params_of(module), torch.randn(5, 3, 4))
     assert_close(module.state_dict(), before, rtol=0, atol=0)
-    assert not torch.overrides.has_torch_function((X,))
+    assert_no_mode_is_left()
 
 
 def test_batch_norm_without_running_statistics():

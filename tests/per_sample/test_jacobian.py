@@ -70,7 +70,7 @@ def test_complex_vectors_and_weights(params):
 def test_a_lone_parameter_and_lists():
     w, x = randn(2, 3), randn(4, 3)
     J = per_sample_linearize(torch.matmul)(w, x)[1]
-    for v in (w, w.flatten(), w.numpy(), w.flatten().tolist()):
+    for v in (w, w.flatten(), w.numpy(force=True), w.flatten().tolist()):
         assert_close(J.jvp(v), x @ w.T)
     assert_close(J.vjp([[1, 0]] * 4), torch.stack([x.sum(0), 0 * x[0]]))
 

@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import linalg
 
+from tests.default_device import drawn
+
 aten = torch.ops.aten
 _generator = torch.Generator().manual_seed(0)
 
 
 def fixed(*shape, dtype=torch.float64):
-    return torch.randn(shape, dtype=dtype, generator=_generator)
+    return drawn(torch.randn, shape, dtype=dtype, generator=_generator)
 
 
 def free(*shape, dtype=torch.float64):

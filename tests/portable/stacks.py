@@ -17,6 +17,7 @@ from torch.func import jacfwd, jacrev, vmap
 from functx._core.pytree import flatten, tree_map
 from functx._portable import PortableKernels
 from functx._portable.rules import RULES
+from tests.default_device import drawn
 
 STACKS = (
     *("r", "f", "aa", "rr", "rf", "fr", "ff"),
@@ -52,7 +53,7 @@ class Curve:
     def __call__(self, t):
         y = self.outputs(t)
         if self.mix is None:
-            mix = torch.randn(2, len(y), dtype=DOUBLE, generator=self.generator)
+            mix = drawn(torch.randn, 2, len(y), dtype=DOUBLE, generator=self.generator)
             self.mix = mix / (1 + y.abs().max()) / len(y) ** 0.5
         return torch.mv(self.mix, y).exp()
 
@@ -81,7 +82,7 @@ class Curve:
         return [y.reshape(-1) for y in results if y.dtype == DOUBLE]
 
     def _directions(self, x):
-        directions = torch.randn(2, *x.shape, dtype=x.dtype, generator=self.generator) / 4
+        directions = drawn(torch.randn, 2, *x.shape, dtype=x.dtype, generator=self.generator) / 4
         if x.ndim > 1 and x.shape[-1] == x.shape[-2] and torch.allclose(x, x.mH):
             directions = directions + directions.mH  # It may have to stay so.
         return directions.reshape(2, x.numel())

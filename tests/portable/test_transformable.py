@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from functx import transformable
 from functx._core.pytree import flatten
+from tests.default_device import assert_no_mode_is_left
 from tests.nesting import assert_compiles, assert_lawful, loop
 
 SIZES = {"d_model": 4, "nhead": 2, "dim_feedforward": 6, "dropout": 0.0}
@@ -152,7 +153,7 @@ def test_leaves_nothing_behind_after_errors_and_threads():
     for thread in threads:
         thread.join()
     assert torch.backends.cuda.flash_sdp_enabled()
-    assert not torch.overrides.has_torch_function((x,))
+    assert_no_mode_is_left()
 
 
 def test_keeps_name_and_refuses_bad_input():

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 import functx
+from tests.default_device import drawn
 
 IDS = 4  # Ids are below this.
 
@@ -138,9 +139,9 @@ class _Writer:
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         length, width = self.random.randint(1, 3), self.random.randint(2, 3)
         samples = [0, 1, 0, 2][: self.random.randint(3, 4)]
-        picks = torch.randint(5, (3, length, width), generator=self.generator)
+        picks = drawn(torch.randint, 5, (3, length, width), generator=self.generator)
         self.x = self.randn(5)[picks][samples]
-        self.ids = torch.randint(IDS, (3, length), generator=self.generator)[samples]
+        self.ids = drawn(torch.randint, IDS, (3, length), generator=self.generator)[samples]
         self.params, self.lines, self.values = {}, [], {"x": self.x[0]}
         self.from_sample = {"x"}
 
@@ -237,4 +238,4 @@ class _Writer:
         return Program(f"def f(p, x, ids):\n{body}", params, self.x, self.ids)
 
     def randn(self, *shape):
-        return 0.7 * torch.randn(shape, dtype=torch.float64, generator=self.generator)
+        return 0.7 * drawn(torch.randn, shape, dtype=torch.float64, generator=self.generator)

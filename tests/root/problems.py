@@ -29,10 +29,10 @@ def fsolve(x0, a):
     a = a.double()
 
     def f(x):
-        return residual(torch.tensor(x), a).numpy()
+        return residual(torch.tensor(x), a).numpy(force=True)
 
-    x = scipy.optimize.root(f, x0.double().numpy(), tol=1e-14).x
-    return x - np.linalg.solve(jacobian(torch.tensor(x), a).numpy(), f(x))
+    x = scipy.optimize.root(f, x0.double().numpy(force=True), tol=1e-14).x
+    return x - np.linalg.solve(jacobian(torch.tensor(x), a).numpy(force=True), f(x))
 
 
 def jacobian(x, a):
@@ -49,8 +49,12 @@ def unrolled(x0, a):
 
 
 def gmres(matvec, b):
-    operator = scipy.sparse.linalg.LinearOperator((len(b),) * 2, matvec, dtype=b.numpy().dtype)
-    return scipy.sparse.linalg.gmres(operator, b.numpy(), rtol=10 * torch.finfo(b.dtype).eps)[0]
+    operator = scipy.sparse.linalg.LinearOperator(
+        (len(b),) * 2, matvec, dtype=b.numpy(force=True).dtype
+    )
+    return scipy.sparse.linalg.gmres(
+        operator, b.numpy(force=True), rtol=10 * torch.finfo(b.dtype).eps
+    )[0]
 
 
 def by_columns(matvec, b):

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from functx import SparseMatrix, Sparsity, custom_root, params_of, sparse_jacobian
 from functx._sparse import superlu
 from functx._torch.running import in_transform
+from tests.default_device import assert_no_mode_is_left
 from tests.root.problems import (
     EYE,
     SYSTEMS,
@@ -327,4 +328,4 @@ def test_bad_use(changed, error, message):
     given = {"residual": residual, "solver": fsolve} | changed
     with pytest.raises(error, match=message):
         gradient(custom_root(given.pop("residual"), given.pop("solver"), **given))
-    assert not torch.overrides.has_torch_function((A,))
+    assert_no_mode_is_left()

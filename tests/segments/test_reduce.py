@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from functx import segment_reduce, segment_softmax
 from tests import nesting
+from tests.default_device import drawn
 from tests.operators import operators_run
 from tests.paths import slow_paths
 from tests.segments import plain
@@ -81,9 +82,9 @@ def test_ties_and_zeros_match_the_loop(reduce, data):
     shape = data.draw(st.sampled_from([(1,), (7,), (5, 2), (2, 3, 2)]))
     dim = data.draw(st.integers(-len(shape), len(shape) - 1))
     generator = torch.Generator().manual_seed(data.draw(st.integers(0, 1000)))
-    x = torch.randint(-1, 3, shape, generator=generator).double()
-    ids = torch.randint(
-        3, shape if data.draw(st.booleans()) else (shape[dim],), generator=generator
+    x = drawn(torch.randint, -1, 3, shape, generator=generator).double()
+    ids = drawn(
+        torch.randint, 3, shape if data.draw(st.booleans()) else (shape[dim],), generator=generator
     )
     options = {"dim": dim, "ignore_index": data.draw(st.sampled_from([None, 0, 2]))}
     if reduce != "softmax":
@@ -340,7 +341,7 @@ def test_wide_unsigned_types(dtype):
     top = int(np.iinfo(dtype).max)
     x, ids = np.array([1, top, 3, 2, 9], dtype), [0, 0, 1, 1, -1]
     f = partial(segment_reduce, x, ids, num_segments=3, ignore_index=-1)
-    assert f("max").numpy().dtype == dtype
+    assert f("max").numpy(force=True).dtype == dtype
     assert f("max").tolist() == [top, 3, 0]
     assert f("min").tolist() == [1, 2, top]
     assert f("min", fill_value=top - 1).tolist() == [1, 2, top - 1]

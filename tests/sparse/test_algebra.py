@@ -156,7 +156,7 @@ def test_no_dense_matrix_is_built():
 
 def test_bad_use():
     (a, A), (many, _), (more, _) = pair(FIRST), pair(FIRST, 2), pair(FIRST, 3)
-    for call in (lambda: a + A, lambda: A - a, lambda: a - 1, lambda: A.numpy() + a):
+    for call in (lambda: a + A, lambda: A - a, lambda: a - 1, lambda: A.numpy(force=True) + a):
         with pytest.raises(TypeError, match=r"would be dense; use \.add_diagonal"):
             call()
     for call in (lambda: a * a, lambda: A * a, lambda: a / A[0]):

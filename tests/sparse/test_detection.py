@@ -16,6 +16,7 @@ from functx import hessian_sparsity, jacobian_sparsity, sparse_jacobian
 from functx._sparse import setting
 from functx._sparse.detection.step import RULES, rule
 from functx._torch.running import is_traced
+from tests.default_device import assert_no_mode_is_left, here
 from tests.sparse.oracles import dense_jacobian, ever_nonzero, point
 
 EYE = torch.eye(4, dtype=torch.bool)
@@ -23,7 +24,7 @@ ZEROS = torch.zeros(4, dtype=torch.float64)
 
 
 def pattern_of(f, *args):
-    return jacobian_sparsity(f)(*(args or [ZEROS])).to_dense()
+    return here(jacobian_sparsity(f)(*(args or [ZEROS])).to_dense())
 
 
 def test_zeros_of_the_point_hide_nothing():
@@ -386,7 +387,7 @@ def test_nothing_is_left_behind():
     with pytest.raises(ZeroDivisionError):
         pattern_of(lambda x: x * (1 / 0))
     assert not is_traced()
-    assert not torch.overrides.has_torch_function((ZEROS,))
+    assert_no_mode_is_left()
     assert_close(torch.get_rng_state(), state)
     with warnings.catch_warnings(action="error"):
         outer.sum().backward()  # Its graph was not freed.

@@ -35,7 +35,7 @@ def test_scipy_gets_a_copy():
     matrix, dense = pair()
     matrix.values.requires_grad_()
     converted = matrix.to_scipy()
-    assert_close(torch.from_numpy(converted.toarray()), dense)
+    assert_close(torch.tensor(converted.toarray()), dense)
     converted.data[:], converted.indices[:] = 0, 0
     assert_close(matrix.to_dense(), dense)
     assert SparseMatrix(matrix.values.bfloat16(), matrix.pattern).to_scipy().dtype == np.float32
@@ -49,8 +49,8 @@ def test_products_broadcast_as_matmul_does(lead, shape):
     left = right[:3] if right.ndim == 1 else right.mT[..., :3]
     assert_close(matrix @ right, dense @ right)
     assert_close(left @ matrix, left @ dense)
-    assert_close(matrix @ right.numpy(), dense @ right)
-    assert_close(left.numpy() @ matrix, left @ dense)
+    assert_close(matrix @ right.numpy(force=True), dense @ right)
+    assert_close(left.numpy(force=True) @ matrix, left @ dense)
 
 
 def test_long_sums_of_bfloat16():

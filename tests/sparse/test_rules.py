@@ -16,6 +16,7 @@ from functx import (
 from functx._sparse.detection import tracer
 from functx._sparse.detection.step import RULES
 from functx._torch.operators import name_of
+from tests.default_device import here
 from tests.sparse.oracles import dense_hessian, dense_jacobian, ever_nonzero, point
 
 T = torch.tensor
@@ -286,7 +287,9 @@ pytestmark = [
 
 def assert_tight(shape, f, at=torch.zeros):
     found = jacobian_sparsity(f)(at(shape, dtype=torch.float64))
-    assert_close(found.to_dense(), ever_nonzero(dense_jacobian, f, shape, found.to_dense()))
+    assert_close(
+        here(found.to_dense()), ever_nonzero(dense_jacobian, f, shape, here(found.to_dense()))
+    )
     x = point(*shape)
     assert_close(sparse_jacobian(f, found)(x).to_dense(), dense_jacobian(f, x))
 
@@ -301,11 +304,11 @@ def assert_hessian_holds(shape, f, tight=False):
 
     found = hessian_sparsity(loss)(point(*shape))
     if tight:
-        wanted = ever_nonzero(dense_hessian, loss, shape, found.to_dense(), points=60)
+        wanted = ever_nonzero(dense_hessian, loss, shape, here(found.to_dense()), points=60)
     else:
-        rows = jacobian_sparsity(f)(point(*shape)).to_dense()[1:].double()
+        rows = here(jacobian_sparsity(f)(point(*shape)).to_dense())[1:].double()
         wanted = rows.T @ rows > 0
-    assert_close(found.to_dense(), wanted)
+    assert_close(here(found.to_dense()), wanted)
     x = point(*shape)
     assert_close(sparse_hessian(loss, found)(x).to_dense(), dense_hessian(loss, x))
 
@@ -332,7 +335,7 @@ def test_interpolation_of_a_long_dim(corners, scale, mode, antialias):
         return F.interpolate(x.view(1, 1, 1, -1), scale_factor=(1, scale), **options).flatten()
 
     x = point(170)
-    found, wanted = jacobian_sparsity(f)(x).to_dense(), torch.func.jacrev(f)(x) != 0
+    found, wanted = here(jacobian_sparsity(f)(x).to_dense()), torch.func.jacrev(f)(x) != 0
     assert found[wanted].all()
     assert found.equal(wanted) or len(f(x)) == len(x)
 
@@ -367,9 +370,12 @@ def test_nearest_holds_where_torch_s_two_kernels_round_apart(mode, dtype, shape,
     forward = torch.stack([f(unit) for unit in torch.eye(len(x), dtype=dtype)], 1)
     assert_close(sparse_jacobian(f)(x).to_dense(), forward)
     backward = dense_jacobian(bare_kernel, x)
-    found, wanted = jacobian_sparsity(bare_kernel)(x).to_dense(), (forward != 0) | (backward != 0)
+    found, wanted = (
+        here(jacobian_sparsity(bare_kernel)(x).to_dense()),
+        (forward != 0) | (backward != 0),
+    )
     assert found[wanted].all()
-    assert jacobian_sparsity(f)(x).to_dense().equal(found)
+    assert here(jacobian_sparsity(f)(x).to_dense()).equal(found)
     assert found.equal(wanted) or len(shape) > 1  # Each dim may round either way.
 
 
@@ -396,7 +402,7 @@ def test_grid_sample_at_fixed_points(mode, padding, corners):
         return F.grid_sample(x, grid, mode, padding, corners)
 
     x = point(2, 2, 3, 17)
-    assert_close(jacobian_sparsity(f)(x).to_dense(), dense_jacobian(f, x) != 0)
+    assert_close(here(jacobian_sparsity(f)(x).to_dense()), dense_jacobian(f, x) != 0)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="there it is spelled in gathers, so dense")

@@ -20,6 +20,7 @@ from functx import (
     transformable,
 )
 from functx._torch.wrappers import is_batched, whole_batch
+from tests.default_device import here
 from tests.paths import slow_paths
 from tests.sparse.oracles import dense_hessian, dense_jacobian, point
 
@@ -147,7 +148,7 @@ def test_hessian_of_a_tree_with_aux():
 @pytest.mark.parametrize(("f", "sparse", "dense"), KINDS)
 def test_arrays_and_mixed_types(f, sparse, dense):
     x = point(6)
-    assert_close(sparse(f)(x.numpy()).to_dense(), dense(f)(x))
+    assert_close(sparse(f)(x.numpy(force=True)).to_dense(), dense(f)(x))
     narrow = sparse(lambda x: f(x.double()))(x.float())
     assert_close(narrow.to_dense(), dense(f)(x).float())
     mixed = sparse(lambda a, b: f(torch.cat([a, b])), argnums=(0, 1))(x[:2].float(), x[2:])
@@ -182,7 +183,7 @@ def test_a_star_colouring_is_not_used_for_a_jacobian():
     pattern = hessian_sparsity(arrowhead)(x)
 
     def f(x):
-        return (pattern.to_dense() * torch.arange(36.0).view(6, 6)).double() @ x
+        return (here(pattern.to_dense()) * torch.arange(36.0).view(6, 6)).double() @ x
 
     assert_close(sparse_jacobian(f, pattern)(x).to_dense(), jacrev(f)(x))
 

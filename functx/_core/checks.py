@@ -89,6 +89,8 @@ def _readable_array(value: Any, name: str, device: torch.device | None) -> Any:
 def as_indices(value: TensorLike, name: str, device: torch.device | None = None) -> Tensor:
     """An int64 tensor of `value`, which must hold integers."""
     indices = as_tensor(value, name, device)
+    if indices.dtype == torch.int64:
+        return indices
     untyped = not hasattr(value, "dtype") and indices.numel() == 0  # `[]` converts to float
     if not (untyped or is_integer(indices.dtype)):
         raise TypeError(

@@ -115,7 +115,7 @@ def check_jacobian_fits(copies: int, like: Sequence[Tensor], lead: int = 0) -> N
 def _products(
     product: Callable[[list[Tensor]], Sequence[Tensor]], seeds: list[Tensor], vectorize: bool
 ) -> Sequence[Tensor]:
-    if len(seeds[0]) == 0:  # `vmap` refuses an empty batch. A zero seed gives the shapes.
+    if len(seeds[0]) == 0:  # Many operators fail under an empty `vmap`. A zero seed gives shapes.
         zero = [x.new_zeros((1, *x.shape[1:])) for x in seeds]
         return [x[:0] for x in _products(product, zero, vectorize)]
     if vectorize:

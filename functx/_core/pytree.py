@@ -52,6 +52,8 @@ def flatten(tree: Tree) -> Flat:
     """The leaves of `tree` in insertion order, and its skeleton. `None` holds no leaf."""
     if isinstance(tree, Tensor):
         return Flat([tree], 0)
+    if type(tree) is list and all(isinstance(x, Tensor) for x in tree):  # as arguments often are
+        return Flat(list(tree), list(range(len(tree))))
     leaves: list[Any] = []
     return Flat(leaves, _strip(tree, leaves))
 
@@ -60,6 +62,8 @@ def unflatten(skeleton: Skeleton, leaves: Sequence[Any]) -> Tree:
     """The inverse of `flatten`."""
     if isinstance(skeleton, int):
         return leaves[skeleton]
+    if type(skeleton) is list:
+        return [unflatten(child, leaves) for child in skeleton]
 
     def fill(node: Any) -> Any:
         if isinstance(node, Registered):

@@ -49,7 +49,8 @@ class Use(NamedTuple):
 def consumers_in(y: Tensor, starts: Sequence[Start] = ()) -> Consumers:
     """The graph of `y`, or its part below `starts`, with its edges reversed."""
     consumers: Consumers = defaultdict(list)
-    for root, consumer in [(start.node, start) for start in starts] or [(y.grad_fn, None)]:
+    roots: list[tuple[Node | None, Start | None]] = [(start.node, start) for start in starts]
+    for root, consumer in roots or [(y.grad_fn, None)]:
         if root is not None:
             consumers[root].append((consumer, 0))
     for node in nodes_below(list(consumers)):

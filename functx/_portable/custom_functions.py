@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from functx._core.dtypes import is_inexact
-from functx._torch.constants import in_forward_pass
 from functx._torch.functions import apply_function, inlined_function_with_jvp, without_own_tangent
-from functx._torch.running import forward_grad_enabled, running_transforms
+from functx._torch.running import forward_grad_enabled, in_forward_ad, running_transforms
 from functx._torch.trees import torch_pytree
 
 
@@ -42,7 +41,7 @@ def apply_custom_function(mend: Any, function: type[Function], *args: Any, **kwa
 
 def refuse_dropped_jvp() -> None:
     """Leave the compiled graph if a Function's `forward` is being traced in place of its `jvp`."""
-    if in_forward_pass() and (name := inlined_function_with_jvp()) is not None:
+    if in_forward_ad() and (name := inlined_function_with_jvp()) is not None:
         raise NotImplementedError(
             f"torch.compile would ignore {name}.jvp, and differentiate {name}.forward; "
             "compile without fullgraph=True, or call the operators in forward directly"

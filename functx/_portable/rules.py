@@ -18,9 +18,8 @@ from torch.compiler import is_compiling
 
 from functx._core.dtypes import accumulation_dtype, cast, is_inexact
 from functx._core.modes import full_precision
-from functx._torch.constants import in_forward_pass
 from functx._torch.questions import anywhere, can_read_values, may_be_differentiated
-from functx._torch.running import in_transform
+from functx._torch.running import in_forward_ad, in_transform
 from functx._torch.spellings import body_of, spellings
 from functx._torch.wrappers import derivatives_of, is_batched
 
@@ -44,19 +43,19 @@ def differentiated(tensors: Sequence[Tensor]) -> bool:
 
 def in_forward_mode(_: Sequence[Tensor]) -> bool:
     """For a fault that takes a forward pass, which is always running by the time that `f` does."""
-    return in_forward_pass()
+    return in_forward_ad()
 
 
 def in_forward_mode_or_batched(tensors: Sequence[Tensor]) -> bool:
     """For a fault that takes a forward pass, or a backward pass at a batch of arguments."""
     batched = in_transform() and (is_compiling() or any(is_batched(x) for x in tensors))
-    return in_forward_pass() or (batched and differentiated(tensors))
+    return in_forward_ad() or (batched and differentiated(tensors))
 
 
 def beyond_one_reverse_pass(tensors: Sequence[Tensor]) -> bool:
     """For a fast kernel that raises under forward mode or nested transforms, and is never wrong."""
-    if in_forward_pass() or is_compiling() or not in_transform():
-        return in_forward_pass()
+    if in_forward_ad() or is_compiling() or not in_transform():
+        return in_forward_ad()
     return len(set().union(*(derivatives_of(x).levels for x in tensors))) > 1
 
 

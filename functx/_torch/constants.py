@@ -5,8 +5,6 @@ from typing import TypeVar
 
 from torch._C._dynamo import eval_frame
 
-from functx._torch.running import in_forward_ad
-
 _F = TypeVar("_F", bound=Callable[..., object])
 
 
@@ -18,12 +16,6 @@ def while_tracing(method: _F) -> _F:
     """
     method._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return method
-
-
-@while_tracing
-def in_forward_pass() -> bool:
-    """`in_forward_ad`, asked each time. A trace reads that once, and so misses a later `jvp`."""
-    return in_forward_ad()
 
 
 def only_inlined(handler: _F) -> _F:

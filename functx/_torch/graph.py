@@ -85,7 +85,10 @@ _OPERANDS = {
 
 
 def matrix_product(node: Node) -> MatrixProduct | None:
-    """The product that `node` differentiates, if any: `F.linear`, `@` and `einsum` end in one."""
+    """The product that `node` differentiates, if any.
+
+    `F.linear`, `@` and `einsum` end in one, unless they multiply two vectors or sum over one term.
+    """
     if (operands := _OPERANDS.get(node.name())) is None:
         return None
     return MatrixProduct(*operands, saved(node, "alpha") if operands[0] else 1)
@@ -138,7 +141,7 @@ def refuses_backward(node: Any) -> bool:
     if name in _REFUSING or (name.startswith(_NONE_FOR_THE_FIRST) and node.next_functions[0][0]):
         return True
     if isinstance(node, BackwardCFunction):  # Compiled code may overwrite what it saved.
-        kind = node._forward_cls
+        kind = node._forward_cls  # type: ignore[attr-defined]
         return bool(getattr(kind, "compiled_bw", None) and kind.metadata.bw_donated_idxs)
     names = _saved_tensor_names(node.__class__)
     return bool(names) and any(_was_overwritten(node, name) for name in names)

@@ -22,4 +22,4 @@ def project_for_attention(
     if q is k and k is v:
         packed = torch.unflatten(F.linear(q, weight, bias), -1, (3, q.shape[-1]))
         return packed.movedim(-2, 0).contiguous().unbind()
-    return F._in_projection_packed(q, k, v, weight, bias)  # type: ignore[attr-defined,no-any-return]
+    return F._in_projection_packed(q, k, v, weight, bias)  # type: ignore[attr-defined]

@@ -5,9 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch._functorch import eager_transforms
-from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
+from torch._functorch.vmap import (
+    _add_batch_dim,
+    _remove_batch_dim,
+    lazy_load_decompositions,
+    vmap_increment_nesting,
+)
 
 
 def pull_back(outputs: list[Tensor], inputs: list[Tensor], cotangents: list[Tensor]) -> Any:
@@ -26,10 +30,8 @@ def over_first_dim(
     f: Callable[[list[Tensor]], Sequence[Tensor]], inputs: list[Tensor], randomness: str = "error"
 ) -> Sequence[Tensor]:
     """`vmap(f)(inputs)`, which spends a tenth of a small Jacobian on taking trees apart."""
-    if torch.compiler.is_compiling():
-        return torch.vmap(f, randomness=randomness)(inputs)
     lazy_load_decompositions()
     size = inputs[0].shape[0]
     with vmap_increment_nesting(size, randomness) as level:
-        results = f([_functorch._add_batch_dim(x, 0, level) for x in inputs])
-        return [_functorch._remove_batch_dim(x, level, size, 0) for x in results]
+        results = f([_add_batch_dim(x, 0, level) for x in inputs])
+        return [_remove_batch_dim(x, level, size, 0) for x in results]

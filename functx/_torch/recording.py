@@ -5,8 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch._functorch import eager_transforms
+from torch._functorch.eager_transforms import (
+    _set_tensor_requires_grad,
+    _unwrap_for_grad,
+    _wrap_for_grad,
+)
 
 from functx._torch.products import pull_back
 
@@ -28,33 +32,19 @@ def record_all(
     The public `vjp` hides the graph, and spends a third of a small call on taking trees apart. It
     also forbids `f` to write to a tensor that is not differentiated, such as a module's buffer.
     """
-    if torch.compiler.is_compiling():
-        seen = []
-
-        def noting_the_ends(starts: list[Tensor], *args: Any) -> tuple[list[Tensor], list[Tensor]]:
-            ends, aux = f(starts, *args)
-            seen.extend([starts, ends])
-            return ends, aux
-
-        vjp = eager_transforms._vjp_with_argnums
-        results: Any = vjp(noting_the_ends, inputs, *args, argnums=0, has_aux=True)
-        return Recording(results[0], results[2], seen[0], seen[1])
-
     no_hooks = torch.autograd.graph.disable_saved_tensors_hooks(
         "torch.func's transforms do not support saved tensor hooks"
     )
     with no_hooks, eager_transforms.grad_increment_nesting() as level, torch.enable_grad():
         with eager_transforms.enable_inplace_requires_grad(True):
-            starts = [_functorch._wrap_for_grad(x, level).requires_grad_() for x in inputs]
+            starts = [_set_tensor_requires_grad(_wrap_for_grad(x, level)) for x in inputs]
         ends, aux = f(starts, *[_wrapped(arg, level) for arg in args])
-        outputs, aux = [[_functorch._unwrap_for_grad(y, level) for y in ys] for ys in (ends, aux)]
+        outputs, aux = [[_unwrap_for_grad(y, level) for y in ys] for ys in (ends, aux)]
     return Recording(outputs, aux, starts, ends)
 
 
 def _wrapped(arg: Any, level: int) -> Any:
-    wrap = (
-        _functorch._wrap_for_grad if isinstance(arg, Tensor) else eager_transforms._wrap_all_tensors
-    )
+    wrap = _wrap_for_grad if isinstance(arg, Tensor) else eager_transforms._wrap_all_tensors
     return wrap(arg, level)
 
 

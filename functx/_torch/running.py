@@ -7,6 +7,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch._C import _functorch
 
+from functx._torch.constants import while_tracing
+
+_PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
+
 
 class Transform(NamedTuple):
     """A running `torch.func` transform. Levels count from 1, the outermost."""
@@ -43,6 +47,13 @@ def forward_grad_enabled() -> AbstractContextManager[None]:
 
 def in_forward_ad() -> bool:
     """Whether a `forward_ad.dual_level` is open, so that any plain tensor may carry a tangent."""
+    # Reading the level has compiled code guard on it. But a trace reads it only once, and would
+    # miss a later `jvp`, so the answer comes from a call that the compiler makes each time.
+    return torch.autograd.forward_ad._current_level >= -1 and _dual_level_is_open()
+
+
+@while_tracing
+def _dual_level_is_open() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
@@ -53,8 +64,8 @@ def is_traced() -> bool:
     """
     if torch.compiler.is_compiling():
         return True
-    keys = torch._C._TorchDispatchModeKey
-    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+    mode = torch._C._get_dispatch_mode
+    return mode(_PROXY) is not None or mode(_FAKE) is not None
 
 
 _BEFORE_2_13 = torch.__version__ < "2.13"  # torch's version string compares as a version

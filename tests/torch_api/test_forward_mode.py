@@ -1,11 +1,11 @@
 import torch
 
-from functx._torch.constants import in_forward_pass
+from functx._torch.running import in_forward_ad
 
 
 def test_the_compiler_asks_each_time():
     def f(x):
-        return x * (2 if in_forward_pass() else 3)
+        return x * (2 if in_forward_ad() else 3)
 
     def both(x):
         return f(x), torch.func.jvp(f, (x,), (x,))[0], f(x)

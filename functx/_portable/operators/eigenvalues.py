@@ -14,8 +14,8 @@ from torch.compiler import is_dynamo_compiling
 from functx._core.modes import full_precision
 from functx._portable.operators.solves import solve
 from functx._portable.rules import replaces, widened
-from functx._torch.constants import in_forward_pass, while_tracing
-from functx._torch.running import forward_grad_enabled, running_transforms
+from functx._torch.constants import while_tracing
+from functx._torch.running import forward_grad_enabled, in_forward_ad, running_transforms
 
 
 def _tangents(dA: Tensor, L: Tensor, V: Tensor, hermitian: bool) -> tuple[Tensor, Tensor]:
@@ -83,8 +83,8 @@ def _decomposition(A: Tensor, triangle: str | None) -> Any:
 
 
 def _needs_the_function(_: Any) -> bool:
-    if not in_forward_pass() or is_dynamo_compiling():
-        return in_forward_pass()
+    if not in_forward_ad() or is_dynamo_compiling():
+        return in_forward_ad()
     kinds = [transform.kind for transform in running_transforms()]
     if "Functionalize" not in kinds:
         return True

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from functx._portable.rules import always, differentiates, in_forward_mode, looks_inside, replaces
-from functx._torch.constants import in_forward_pass
+from functx._torch.running import in_forward_ad
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -80,7 +80,7 @@ def _renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
 
 @replaces("_weight_norm", when=always)
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    if not in_forward_pass():
+    if not in_forward_ad():
         return v * (g / torch.norm_except_dim(v, 2, dim))
     return v * (g / (norm(v, 2, None) if dim == -1 else _norms_of_slices(v, 2, dim)))
 

@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple
 from functx._sparse.elements.chain import Chain, Value
 
 _PASS = 100_000  # to start a batch of backward passes
-_NODE = 10_000  # to run a node of a backward pass, and 0.4 of what it takes to read one
+_NODE = 10_000  # to run a node of a backward pass, and half of what it takes to read one
 _INDEXED = 3  # for a number that is found by an index
+_SUMMED = 6  # for a number that is copied, and added to an entry by an index
 _FUSED = 0.25  # for a number in compiled code
 _LAYOUT = 50  # how many assemblies it costs to work out their indices
 
@@ -41,8 +42,8 @@ def elements_pay(
     products = sum(cost(s.products, s.inside) for s in chain.stages.values() if s.products)
     paths, entries = expected_size(chain)
     fixed, path = (0, 0) if use == "compiled" and not chain.indices else (_PASS, _NODE)
-    assembly = (path * paths + _INDEXED * entries) * (_LAYOUT if use == "once" else 1)
-    return fixed + 2.5 * node * len(chain.links) + products + assembly < by_colors
+    assembly = (path * paths + _SUMMED * entries) * (_LAYOUT if use == "once" else 1)
+    return fixed + 2 * node * len(chain.links) + products + assembly < by_colors
 
 
 def expected_size(chain: Chain) -> Size:

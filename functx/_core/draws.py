@@ -16,12 +16,15 @@ from torch import Tensor
 
 from functx._torch.intercepting import Handler, handlers, intercepting, unwatched
 from functx._torch.operators import Operator, name_of, named_arguments, overload_with_generator
+from functx._torch.running import outside_transforms
 
 # These carry the tag of a random operator, and draw nothing.
 _MISTAGGED = {"aten::_fused_sdp_choice", "aten::_nested_tensor_softmax_with_shape"}
 # Attention, recurrent layers and the like draw nothing if one of these arguments is 0 or False.
 _SWITCHES = ("dropout_p", "dropout", "train", "training")
 _BORROWING = threading.RLock()
+
+Source = torch.device | torch.Generator  # A device stands for its default generator.
 
 
 class Draw(NamedTuple):
@@ -30,6 +33,10 @@ class Draw(NamedTuple):
     name: str
     device: torch.device
     generator: torch.Generator | None  # None for the default one of the device
+
+    @property
+    def source(self) -> Source:
+        return self.generator or self.device
 
 
 def watching_draws(notice: Callable[[Draw], None]) -> AbstractContextManager[None]:
@@ -122,7 +129,7 @@ def _state_to_repeat(draw: Draw, blocks: list[_Listener]) -> Tensor | None:
                 break
             recording.append(block.states)
     for states in recording:
-        states.append(_get_state(draw) if state is None else state)
+        states.append(state_of(draw.source) if state is None else state)
     return state
 
 
@@ -134,12 +141,12 @@ def _starting_from(
     overload = overload_with_generator(op) if draw.device.type == "cpu" else None
     if draw.generator is None and overload is None:  # as in the fused kernels of accelerators
         with _BORROWING:
-            current = _get_state(draw)
-            _set_state(draw.device, state)
+            current = state_of(draw.source)
+            set_state(draw.device, state)
             try:
                 yield op, args, kwargs
             finally:
-                _set_state(draw.device, current)
+                set_state(draw.device, current)
         return
     with unwatched():
         own = torch.Generator(draw.device).set_state(state)
@@ -149,18 +156,20 @@ def _starting_from(
         yield overload or op, args, kwargs | {"generator": own}
 
 
-def _get_state(draw: Draw) -> Tensor:
-    with unwatched():
-        if draw.generator is not None:
-            return draw.generator.get_state()
-        if draw.device.type == "cpu":
-            return torch.get_rng_state()
-        return torch.get_device_module(draw.device).get_rng_state(draw.device)
+def state_of(source: Source) -> Tensor:
+    """The state of a generator, as a plain tensor."""
+    with unwatched(), outside_transforms():
+        if isinstance(source, torch.device) and source.type != "cpu":
+            return torch.get_device_module(source).get_rng_state(source)
+        return source.get_state() if isinstance(source, torch.Generator) else torch.get_rng_state()
 
 
-def _set_state(device: torch.device, state: Tensor) -> None:
+def set_state(source: Source, state: Tensor) -> None:
+    """The inverse of `state_of`."""
     with unwatched():
-        if device.type == "cpu":
+        if isinstance(source, torch.Generator):
+            source.set_state(state)
+        elif source.type == "cpu":
             torch.set_rng_state(state)
         else:
-            torch.get_device_module(device).set_rng_state(state, device)
+            torch.get_device_module(source).set_rng_state(state, source)

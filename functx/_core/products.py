@@ -6,7 +6,7 @@ Jacobian's colours are products with sums of them. Each is `cat(vmap(product)(se
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -102,6 +102,18 @@ def unit_vectors(
         return units
 
     return seeds, len(ones_at)
+
+
+def pull_back(
+    roots: Sequence[Any], inputs: list[Tensor], cotangents: list[Tensor], create_graph: bool
+) -> list[Tensor]:
+    """A vjp from tensors or gradient edges that keeps the graph, with zeros where there is none."""
+    live = [at for at, y in enumerate(roots) if not isinstance(y, Tensor) or y.requires_grad]
+    found: Sequence[Tensor | None] = [None] * len(inputs)
+    if live:
+        ends, given = [roots[at] for at in live], [cotangents[at] for at in live]
+        found = torch.autograd.grad(ends, inputs, given, True, create_graph, allow_unused=True)
+    return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
 
 def check_jacobian_fits(copies: int, like: Sequence[Tensor], lead: int = 0) -> None:

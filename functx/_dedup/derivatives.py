@@ -15,6 +15,7 @@ from torch import Tensor
 
 from functx._core.dtypes import accumulation_dtype
 from functx._core.modes import full_precision
+from functx._core.products import pull_back
 from functx._dedup.watching import NeedsAll
 from functx._torch.graph import is_custom, leaf_of, nodes_below, refuses_backward, results_of
 from functx._torch.questions import anywhere
@@ -107,8 +108,4 @@ class Derivatives:
 
 
 def _vjp(y: Tensor, x: Tensor, cotangent: Tensor, create_graph: bool = False) -> Tensor:
-    """`torch.autograd.grad` that keeps the graph, and gives constant zeros where there is none."""
-    found = None
-    if y.requires_grad:
-        (found,) = torch.autograd.grad(y, x, cotangent, True, create_graph, allow_unused=True)
-    return torch.zeros_like(x) if found is None else found
+    return pull_back([y], [x], [cotangent], create_graph)[0]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from functx._core.log import log_slow_path
-from functx._core.products import Chunking, stacked_products
+from functx._core.products import Chunking, pull_back, stacked_products
 from functx._masked.heads import MIN_WIDTH, Start, head_below, starts_below
 from functx._masked.positions import take
 from functx._torch.graph import RESHAPES, leaf_of, nodes_below, operation_of
@@ -86,23 +86,10 @@ def stacked_rows(
         return [start.dense() for start in starts]
 
     def row(cotangents: list[Tensor]) -> list[Tensor]:
-        gradients = pull_back(roots, inputs, cotangents)
+        gradients = pull_back(roots, inputs, cotangents, torch.is_grad_enabled())
         return [take(*pair) for pair in zip(gradients, columns, strict=True)]
 
     return stacked_products(row, seeds, count, chunking, vectorize=chunking.size != 1)
-
-
-def pull_back(
-    roots: Sequence[Tensor | GradientEdge], inputs: list[Tensor], cotangents: list[Tensor]
-) -> list[Tensor]:
-    """A vjp that keeps the graph, and gives zeros where there is none."""
-    live = [at for at, y in enumerate(roots) if not isinstance(y, Tensor) or y.requires_grad]
-    found: Sequence[Tensor | None] = [None] * len(inputs)
-    if live:
-        ends, given = [roots[at] for at in live], [cotangents[at] for at in live]
-        options = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
-        found = torch.autograd.grad(ends, inputs, given, allow_unused=True, **options)  # type: ignore[arg-type]
-    return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
 
 def _may_prune(y: Tensor, rows: Tensor | None, hooked: bool) -> bool:

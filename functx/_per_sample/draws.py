@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from functx._core.draws import Draw
+from functx._core.draws import Draw, Source, set_state, state_of
 from functx._torch.running import outside_transforms
-
-Source = torch.device | torch.Generator  # A device stands for its default generator.
 
 
 class Generators:
@@ -25,7 +23,7 @@ class Generators:
         if self.randomness == "same" and self.states:
             self.rewind()
         else:
-            self.states = {device: _state_of(device) for device in self.defaults}
+            self.states = {device: state_of(device) for device in self.defaults}
 
     def notice(self, draw: Draw) -> None:
         """`draw` is about to be made."""
@@ -34,30 +32,15 @@ class Generators:
                 "f draws random numbers, as dropout does in training mode; call .eval() on the "
                 'model, or pass randomness="different" or "same" (ntk has no such option)'
             )
-        source = draw.generator or draw.device
-        if self.has_values and source not in self.states and draw.device.type != "meta":
-            self.states[source] = _state_of(source)
+        if self.has_values and draw.source not in self.states and draw.device.type != "meta":
+            self.states[draw.source] = state_of(draw.source)
 
     def have_advanced(self) -> bool:
         """Whether anyone has drawn during this run, which may be another thread."""
         with outside_transforms():
-            return not all(torch.equal(_state_of(key), x) for key, x in self.states.items())
+            return not all(torch.equal(state_of(key), x) for key, x in self.states.items())
 
     def rewind(self) -> None:
         """Take back the draws of this run. Where `f` may not draw, they are another thread's."""
         for source, state in self.states.items() if self.randomness != "error" else ():
-            if isinstance(source, torch.Generator):
-                source.set_state(state)
-            elif source.type == "cpu":
-                torch.set_rng_state(state)
-            else:
-                torch.get_device_module(source).set_rng_state(state, source)
-
-
-def _state_of(source: Source) -> Tensor:
-    with outside_transforms():
-        if isinstance(source, torch.Generator):
-            return source.get_state()
-        if source.type == "cpu":
-            return torch.get_rng_state()
-        return torch.get_device_module(source).get_rng_state(source)
+            set_state(source, state)

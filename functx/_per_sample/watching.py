@@ -16,7 +16,7 @@ from functx._per_sample import fused
 from functx._per_sample.state import UPDATES_STATISTICS, WRITES_A_SAMPLE, State
 from functx._per_sample.writes import NORMS, finder_of, first_argument
 from functx._portable import PortableKernels
-from functx._torch.calls import tensors_in
+from functx._torch.calls import in_python, is_control_flow, tensors_in
 from functx._torch.constants import only_inlined
 from functx._torch.intercepting import handlers
 from functx._torch.questions import can_read_values
@@ -120,17 +120,8 @@ class Watching(PortableKernels):
         self.saw_hook = True
 
     def on_control_flow(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Without the compiler, torch would drop the gradient of what the functions close over."""
         with self:
-            if func.__name__ == "cond":
-                condition, if_true, if_false, operands = args
-                return (if_true if condition else if_false)(*operands)
-            if func.__name__ == "while_loop":
-                condition, step, carried, fixed = args
-                while condition(*carried, *fixed):
-                    carried = step(*carried, *fixed)
-                return carried
-        raise ValueError(f"f uses torch's {func.__name__} operator; write a Python loop instead")
+            return in_python(func, *args)
 
     def on_bool(self, func: Any, args: Any, kwargs: Any) -> bool | None:
         return None
@@ -234,11 +225,9 @@ _METHODS = {
 @lru_cache(maxsize=4096)
 def _method_for(func: Any) -> str | None:
     """The method of `Watching` that must run before `func` does."""
-    name = getattr(func, "__name__", "")
-    is_operator = getattr(func, "namespace", None) == "higher_order"
-    if is_operator and name in ("cond", "while_loop", "scan", "associative_scan", "map_impl"):
+    if is_control_flow(func):
         return "on_control_flow"
-    if "grouped_mm" in name:
+    if "grouped_mm" in getattr(func, "__name__", ""):
         return "on_experts"
     return _METHODS.get(func) or ("on_write" if finder_of(func) else None)
 

@@ -16,14 +16,11 @@ from functx._sparse.pattern import Sparsity
 from functx._sparse.plan import Plan
 from functx._sparse.problem import Options, Problem
 from functx._torch.constants import while_tracing
-from functx._torch.graph import nodes_below
+from functx._torch.graph import RAISING, nodes_below
 from functx._torch.hooks import hooks_so_far
 from functx._torch.questions import can_read_graph, can_read_values, may_be_differentiated
 from functx._torch.recording import Recorded, record
 from functx._torch.running import in_transform, is_exporting, is_traced
-
-# What `once_differentiable` and an operator without a derivative leave in a graph.
-_RAISING = ("torch::autograd::Error", "torch::autograd::NotImplemented")
 
 
 def evaluate(problem: Problem, pattern: Sparsity, options: Options) -> tuple[Tensor, list[Tensor]]:
@@ -102,7 +99,7 @@ def _by_columns(
     dtype, weights = call.start.dtype, plan.weights.to(call.y.dtype)
     # The copy lets a backward pass write into its cotangent.
     pulled = record(lambda cotangent: (pull(cotangent.clone()), []), weights)
-    if can_read_graph() and any(n.name() in _RAISING for n in nodes_below([pulled.end.grad_fn])):
+    if can_read_graph() and any(n.name() in RAISING for n in nodes_below([pulled.end.grad_fn])):
         return None
 
     def push(tangent: Tensor) -> Tensor:

@@ -40,26 +40,35 @@ class Calls(TorchFunctionMode):
         if isinstance(func, HigherOrderOperator):
             if is_dynamo_compiling():  # The graph that is made of it comes here again.
                 return func(*args, **kwargs)
-            is_compiled = any(isinstance(x, torch.fx.GraphModule) for x in args)
-            if func.name() in _CONTROL_FLOW and not is_compiled:
+            if is_control_flow(func) and not any(isinstance(x, torch.fx.GraphModule) for x in args):
                 with self:
-                    return _in_python(func.name(), *args)
+                    return _cond(*args) if func.name() == "cond" else in_python(func, *args)
         return self.handler(func, args, kwargs)
 
 
-def _in_python(name: str, *args: Any) -> Any:
-    """Uncompiled, these operators drop the gradient of whatever their functions close over."""
-    if name == "while_loop":
-        goes_on, step, carried, fixed = args
-        while goes_on(*carried, *fixed):
-            carried = step(*carried, *fixed)
-        return carried
-    if name != "cond":
+def is_control_flow(func: Any) -> bool:
+    """Whether `func`, uncompiled, drops the gradient of whatever its functions close over."""
+    return isinstance(func, HigherOrderOperator) and func.name() in _CONTROL_FLOW
+
+
+def in_python(func: Any, *args: Any) -> Any:
+    """An operator that `is_control_flow`, as Python's `if` or `while`."""
+    if func.name() == "cond":
+        condition, if_true, if_false, operands = args
+        return (if_true if condition else if_false)(*operands)
+    if func.name() != "while_loop":
         raise ValueError(
-            f"f uses torch's {name} operator, which needs the compiler, and here f has to run "
-            "uncompiled; spell it in plain operations"
+            f"f uses torch's {func.name()} operator, which needs the compiler, and here f has to "
+            "run uncompiled; spell it in plain operations"
         )
-    condition, if_true, if_false, operands = args
+    goes_on, step, carried, fixed = args
+    while goes_on(*carried, *fixed):
+        carried = step(*carried, *fixed)
+    return carried
+
+
+def _cond(condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    """`torch.cond`, which under `vmap` takes both branches."""
     condition = torch.as_tensor(condition).reshape(()).bool()
     if (flags := torch.func.debug_unwrap(condition)).numel() == 1:
         return (if_true if flags else if_false)(*operands)

@@ -138,24 +138,22 @@ def is_custom(node: Node) -> bool:
 def refuses_backward(node: Any) -> bool:
     """Whether an `autograd.grad` that keeps the graph would raise at `node`, or skip it."""
     name = node.name()
-    if name in _REFUSING or (name.startswith(_NONE_FOR_THE_FIRST) and node.next_functions[0][0]):
+    if name in (*RAISING, "CheckpointFunctionBackward"):
+        return True
+    if name.startswith(_NONE_FOR_THE_FIRST) and node.next_functions[0][0]:
         return True
     if isinstance(node, BackwardCFunction):  # Compiled code may overwrite what it saved.
         kind = node._forward_cls  # type: ignore[attr-defined]
         return bool(getattr(kind, "compiled_bw", None) and kind.metadata.bw_donated_idxs)
-    names = _saved_tensor_names(node.__class__)
+    names = saved_tensor_names(node.__class__)
     return bool(names) and any(_was_overwritten(node, name) for name in names)
 
 
 _UNNUMBERED = {
     f"torch::autograd::{name}" for name in ("AccumulateGrad", "CopyBackwards", "CopySlices")
 }
-# What `once_differentiable`, an operator without a derivative and reentrant checkpointing leave.
-_REFUSING = {
-    "torch::autograd::Error",
-    "torch::autograd::NotImplemented",
-    "CheckpointFunctionBackward",
-}
+# What `once_differentiable` and an operator without a derivative leave in a graph.
+RAISING = ("torch::autograd::Error", "torch::autograd::NotImplemented")
 # These raise for the derivative in their first operand.
 _NONE_FOR_THE_FIRST = ("Igamma", "Nextafter", "SpecialZeta")
 
@@ -173,7 +171,8 @@ def _was_overwritten(node: Node, name: str) -> bool:
 
 
 @cache
-def _saved_tensor_names(kind: type) -> list[str]:
+def saved_tensor_names(kind: type) -> list[str]:
+    """The names, for `saved`, of the tensors that a class of torch's own nodes keeps."""
     return [
         name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")
     ]

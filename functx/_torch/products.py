@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._functorch import eager_transforms
 from torch._functorch.vmap import (
@@ -12,13 +11,6 @@ from torch._functorch.vmap import (
     lazy_load_decompositions,
     vmap_increment_nesting,
 )
-
-
-def pull_back(outputs: list[Tensor], inputs: list[Tensor], cotangents: list[Tensor]) -> Any:
-    """What the function that `vjp` returns does, for where a closure cannot be passed."""
-    return eager_transforms._autograd_grad(
-        outputs, inputs, cotangents, retain_graph=True, create_graph=torch.is_grad_enabled()
-    )
 
 
 def jvp_of_first(f: Callable[..., Any], args: tuple[Any, ...], tangent: Any) -> Any:

@@ -12,8 +12,6 @@ from torch._functorch.eager_transforms import (
     _wrap_for_grad,
 )
 
-from functx._torch.products import pull_back
-
 
 class Recording(NamedTuple):
     """A call at a level of its own, which saw the inputs as `starts` and the outputs as `ends`."""
@@ -57,8 +55,9 @@ class Recorded(NamedTuple):
     end: Tensor
 
     def vjp(self, cotangent: Tensor) -> Tensor:
-        """`cotangent` times the Jacobian."""
-        return pull_back([self.end], [self.start], [cotangent])[0]
+        """`cotangent` times the Jacobian, by the one spelling that the compiler traces."""
+        options = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
+        return eager_transforms._autograd_grad([self.end], [self.start], [cotangent], **options)[0]
 
 
 def record(f: Callable[[Tensor], tuple[Tensor, list[Tensor]]], x: Tensor) -> Recorded:

@@ -6,7 +6,6 @@
 import sys
 import threading
 from collections.abc import Iterable
-from functools import cache
 from itertools import dropwhile, takewhile
 from types import CodeType
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from torch._functorch import eager_transforms
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from functx._torch.graph import nodes_below
+from functx._torch.graph import nodes_below, saved_tensor_names
 
 _TRANSFORMS_FILE = eager_transforms.__file__
 _END_OF_GRAD = ["_autograd_grad", "grad_and_value_impl"]
@@ -65,7 +64,7 @@ def saved_since(count: int, outputs: list[Tensor], inputs: Iterable[Tensor]) -> 
     found = []
     for node in sorted(filter(is_inside, nodes), key=lambda node: node._sequence_nr()):
         is_custom = isinstance(node, BackwardCFunction)
-        for name in ["tensors"] if is_custom else _names_in(node.__class__):
+        for name in ["tensors"] if is_custom else saved_tensor_names(node.__class__):
             handles = getattr(node, f"_raw_saved_{name}")
             listed = enumerate(handles) if isinstance(handles, tuple) else [(None, handles)]
             owner = outputs if is_custom else None
@@ -103,11 +102,6 @@ def _call_stack(thread: int) -> list[CodeType]:
         codes.append(frame.f_code)
         frame = frame.f_back
     return codes
-
-
-@cache
-def _names_in(kind: Any) -> list[str]:
-    return [name[len("_raw_saved_") :] for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def is_packing() -> bool:

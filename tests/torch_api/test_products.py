@@ -4,7 +4,7 @@ import torch
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
-from functx._torch.products import jvp_of_first, pull_back
+from functx._torch.products import jvp_of_first
 from functx._torch.recording import record_all
 from functx._torch.wrappers import is_recorded, version_of
 
@@ -41,6 +41,6 @@ def test_products_for_the_first_argument_let_f_write_to_the_others():
     x, count = torch.tensor(3.0), torch.tensor(0)
     one, six = [torch.tensor(1.0)], [torch.tensor(6.0)]
     call = record_all(f, [x], count, 2)
-    assert_close((list(pull_back(call.ends, call.starts, one)), call.aux), (six, [count]))
+    assert_close((list(torch.autograd.grad(call.ends, call.starts)), call.aux), (six, [count]))
     assert_close(jvp_of_first(f, ([x], count, 2), one)[1], six)
     assert count == 2

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.func import grad, vjp
 
-from functx._torch.products import pull_back
+from functx._torch.recording import Recorded
 from functx._torch.saved import is_last_pass, node_count, release_saved, saved_since
 
 
@@ -49,7 +49,7 @@ def test_only_the_pass_that_ends_grad_is_the_last():
     def f(x):
         (y := x * 2).register_hook(lambda _: seen.append(is_last_pass(thread)))
         torch.autograd.grad(y.sin(), x, create_graph=True)
-        pull_back([y], [x], [y])
+        Recorded(y, [], x, y).vjp(y)
         return y.cos()
 
     grad(f)(x := torch.ones(()))

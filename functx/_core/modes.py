@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from functx._torch.constants import while_tracing
+
 
 @contextmanager
 def outside_inference_mode() -> Iterator[None]:
@@ -23,5 +25,10 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def is_autocast(device: torch.device) -> bool:
-    """Whether `autocast` is on for `device`. torch 2.11 cannot trace `is_autocast_available`."""
-    return device.type in ("cpu", "cuda", "mps", "xpu") and torch.is_autocast_enabled(device.type)
+    """Whether `autocast` is on for `device`."""
+    return _has_autocast(device.type) and torch.is_autocast_enabled(device.type)
+
+
+@while_tracing  # torch 2.11 cannot trace the question.
+def _has_autocast(kind: str) -> bool:
+    return torch.amp.is_autocast_available(kind)

@@ -75,9 +75,11 @@ def estimate_if_hashing_pays(words: list[Tensor]) -> groups.Estimate | None:
 
 def first_occurrences(inverse: Tensor, count: int) -> Tensor:
     """Where along the last dim each of `count` groups first comes up, or -1."""
-    positions = torch.arange(inverse.shape[-1], device=inverse.device).expand_as(inverse)
-    found = inverse.new_full((*inverse.shape[:-1], count), -1)
-    return found.scatter_reduce_(-1, inverse, positions, "amin", include_self=False)
+    dtype = torch.int32 if inverse.shape[-1] < 2**31 else torch.int64  # MPS has no int64 minimum.
+    positions = torch.arange(inverse.shape[-1], dtype=dtype, device=inverse.device)
+    found = positions.new_full((*inverse.shape[:-1], count), -1)
+    found.scatter_reduce_(-1, inverse, positions.expand_as(inverse), "amin", include_self=False)
+    return found.long()
 
 
 def _sorted_by_value(prefix: list[Tensor], rows: Tensor, equal_nan: bool) -> Groups:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from functx._core.eager import uncompiled
 from functx._core.memory import check_fits
 from functx._torch.constants import while_tracing
 from functx._torch.intercepting import unwatched
@@ -57,7 +58,7 @@ class Kept:
     def _keep(self, key: str, given: Any = None) -> None:
         if f"_kept_{key}" not in vars(self):
             with plain_tensors():
-                setattr(self, f"_kept_{key}", given or self._make(key))
+                setattr(self, f"_kept_{key}", given or uncompiled(type(self)._make)(self, key))
 
     def __getattr__(self, name: str) -> Any:
         # The guards of a compiled function come here with an object that has made nothing yet.

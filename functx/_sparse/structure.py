@@ -89,7 +89,8 @@ def product(a: Sparsity, b: Sparsity) -> Result:
         k = (shape_of == shape).nonzero()[:, :, None]
         down, across = torch.arange(heights[k[0]].item()), torch.arange(widths[k[0]].item())
         groups.append((by_column[tops[k] + down[:, None]], starts[k] + across))
-    rest = torch.isin(shape_of, frequent, invert=True)[a._columns].nonzero()[:, 0]
+    rare = torch.isin(shape_of, frequent, invert=True)
+    rest = rare[a._columns].nonzero()[:, 0]
     left, right = pairs(a._columns[rest], b._rows, inner)
     if len(left) or not groups:
         groups.append((rest[left], right))

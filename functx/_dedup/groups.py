@@ -172,9 +172,8 @@ def _group_words(
         codes, own = _codes(words[start : start + _BLOCK], multiplier), inverse[start:][:_BLOCK]
         out = own if own.dtype == codes.dtype else None
         # What is left is a group number exactly if all bits of the code match the owner's.
-        groups = torch.index_select(table, 0, _slots(codes, bits), out=out).sub_(
-            codes, alpha=2**bits
-        )
+        groups = torch.index_select(table, 0, _slots(codes, bits), out=out)
+        groups.sub_(codes, alpha=2**bits)
         low, high = groups.aminmax()
         if low.item() < 0 or high.item() >= len(owners):
             missed.append((groups.clamp(0, len(owners) - 1) ^ groups).nonzero()[:, 0].add_(start))

@@ -33,8 +33,6 @@ def gather(y: Tensor, segments: Segments) -> Tensor:
     if ids.numel() * y.numel() < _LARGE * segments.size or not is_plain(y):
         return y.index_select(dim, ids)
     entries = on_huge_pages(y.new_empty(segments.shape(y, len(ids))))
-    if _is_table(y, segments) and y.is_floating_point() and y.numel() > _LONG_ROW * len(y):
-        return torch.gather(y.contiguous(), 0, segments.expanded(y), out=entries)
     if y.ndim > 1 or not y.is_cpu or torch.get_num_threads() == 1:
         return torch.index_select(y.contiguous(), dim, ids, out=entries)
     (ids, last_ids), (rows, rest) = _in_parts(ids), _in_parts(entries)

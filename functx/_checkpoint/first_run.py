@@ -10,14 +10,13 @@ from torch.autograd import grad
 from torch.func import debug_unwrap
 from torch.nn.parameter import is_lazy
 
-from functx._checkpoint.runs import QUERIES, SHAPE_QUERIES, Read, Run
+from functx._checkpoint.runs import QUERIES, SHAPE_QUERIES, Read, Run, as_written
 from functx._core.checks import describe
 from functx._core.draws import Draws
 from functx._torch.calls import Calls, tensors_in, unseen
 from functx._torch.intercepting import handlers
 from functx._torch.operators import Operator, name_of, named_arguments, written_arguments
 from functx._torch.running import is_traced, running_transforms
-from functx._torch.settings import eager_stance
 from functx._torch.substituting import (
     address_of,
     are_of_vmap,
@@ -70,7 +69,7 @@ class FirstRun(Run):
                 self._read_of(x, x, True) if isinstance(x, Tensor) else x for x in own
             ]
         watching = Calls(self._call, substitutes=True)
-        with eager_stance(), self.draws.repeating(self._operator) as self.drawn, watching:
+        with as_written(), self.draws.repeating(self._operator) as self.drawn, watching:
             self.result = f(*args, **kwargs)
 
         leaves = enumerate(torch_pytree.tree_leaves(self.result))

@@ -16,7 +16,7 @@ from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 
 from functx._checkpoint.first_run import FirstRun
-from functx._checkpoint.runs import QUERIES, SHAPE_QUERIES, Read, Run
+from functx._checkpoint.runs import QUERIES, SHAPE_QUERIES, Read, Run, as_written
 from functx._core.checks import describe
 from functx._core.draws import Draw
 from functx._portable import PortableKernels
@@ -24,7 +24,6 @@ from functx._torch.calls import Calls, function_modes, map_tensors, tensors_in, 
 from functx._torch.modules import before_each_module, buffer_table
 from functx._torch.operators import Operator
 from functx._torch.running import in_transform
-from functx._torch.settings import eager_stance
 from functx._torch.substituting import address_of, are_of_vmap, batched_like
 from functx._torch.trees import torch_pytree
 from functx._torch.wrappers import is_batched, is_recorded, version_of
@@ -57,7 +56,7 @@ class Rerun:
         leaves = [given[x] if isinstance(x, Read) else x for x in self.arguments]
         args, kwargs = torch_pytree.tree_unflatten(leaves, self.structure)
         with (
-            eager_stance(),
+            as_written(),
             torch.enable_grad(),
             _autocasting(self.autocast),
             _discarding_assignments(self.f, run),

@@ -5,6 +5,8 @@ passed to torch, and a dispatch mode sees what the operators make.
 """
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 
 from functx._torch.running import running_transforms
+from functx._torch.settings import eager_stance
 from functx._torch.substituting import ENDED, address_of, level_of, substitute_of, unwrappings
 
 # A tensor and its substitute have one shape, so asking for that is no read.
@@ -20,6 +23,16 @@ SHAPE_QUERIES |= {Tensor.size, Tensor.dim, Tensor.numel}
 # These are reads, but no use: whether a module makes them can depend on its caches.
 QUERIES = {getattr(Tensor, n).__get__ for n in ("dtype", "device", "is_cuda", "requires_grad")}
 QUERIES |= {substitute_of}
+
+
+@contextmanager
+def as_written() -> Iterator[None]:
+    """Run uncompiled, and all in this thread, so that each run numbers its nodes in one order.
+
+    A device would give a backward pass inside `f` to a thread of its own.
+    """
+    with eager_stance(), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 @dataclass(eq=False)

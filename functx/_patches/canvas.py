@@ -110,7 +110,7 @@ class Canvas:
             local.append(Axis(axis.dim, inside, size, axis.step, 1, 0, length - inside))
             after = self.extents[at] - start - inside
             margins.append(Axis(axis.dim, inside, 1, 1, 1, start, after))
-        grid = results.unflatten(0, [run.windows for run in box])
+        grid = torch.unflatten(results, 0, [run.windows for run in box])
         in_patches, in_windows = layouts(local, grid.ndim)
         patches = grid.movedim(in_windows, in_patches)
         return self.blend.summed(patches, local, [run.tiles for run in box]), margins

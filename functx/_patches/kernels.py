@@ -134,7 +134,7 @@ def _gather(x: Tensor, axes: Sequence[Axis]) -> Tensor:
     if _pays_to_cut_bands(lead, ordered):
         first = ordered[0]
         source = source.index_select(others, _rows(first, x))
-        source = source.unflatten(others, (first.patches, first.size)).flatten(others + 1)
+        source = torch.unflatten(source, others, (first.patches, first.size)).flatten(others + 1)
         index = _index(_band(axes), x)
     else:
         source, index = source.flatten(others), _index(axes, x)

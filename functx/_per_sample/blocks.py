@@ -84,7 +84,7 @@ def write_entries(block: Block, out: Tensor) -> None:
     else:
         term = widened(block)[0]
         left, right = in_one_dtype(term)
-        target = out.unflatten(2, term.weight_shape)
+        target = torch.unflatten(out, 2, term.weight_shape)
         direct = len(block) == 1 and right.dtype == out.dtype
         if direct and term.is_lookup:
             target.zero_().scatter_add_(3, left.expand(right.shape), right)

@@ -172,7 +172,7 @@ def _convolution(node: Node, position: int, shape: tuple[int, ...], flipped: boo
     step, padding, dilation = (tuple(values) * (len(grid) // len(values)) for values in geometry)
 
     def by_token(y: Tensor, size: int) -> Tensor:  # from [O, images, channels, *grid, ...]
-        y = y.unflatten(2, (groups, -1)).movedim(3, 3 + len(grid)).transpose(1, 2)
+        y = torch.unflatten(y, 2, (groups, -1)).movedim(3, 3 + len(grid)).transpose(1, 2)
         return y.reshape(len(y), groups, tokens, size)
 
     def factor(cotangents: Tensor, count: int) -> tuple[Tensor, Tensor]:

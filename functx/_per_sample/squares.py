@@ -77,7 +77,7 @@ def sum_of_squares(x: Tensor) -> Tensor:
     if x.shape[-1] <= _RUN:  # A norm needs no temporary, but has no second derivative at zero.
         return torch.linalg.vector_norm(x, dim=-1).square()
     runs, rest = x.split([x.shape[-1] // _RUN * _RUN, x.shape[-1] % _RUN], -1)
-    squares = sum_of_squares(runs.unflatten(-1, (-1, _RUN))).sum(-1)
+    squares = sum_of_squares(torch.unflatten(runs, -1, (-1, _RUN))).sum(-1)
     return squares + sum_of_squares(rest) if rest.numel() else squares
 
 

@@ -226,8 +226,8 @@ class SparseMatrix:
         a, b, dtype = _widened(self.values, other.values)
         positions, sums = indices.on(a.device), []
         for left, right, targets in zip(*[positions[at::3] for at in range(3)], strict=True):
-            first = taken(a, left.flatten()).unflatten(-1, left.shape)
-            second = taken(b, right.flatten()).unflatten(-1, right.shape)
+            first = torch.unflatten(taken(a, left.flatten()), -1, left.shape)
+            second = torch.unflatten(taken(b, right.flatten()), -1, right.shape)
             sums.append(summed((first * second).flatten(-left.ndim), targets, pattern.nnz))
         values = sum(sums[1:], sums[0])
         return SparseMatrix(values.to(dtype), pattern)

@@ -25,7 +25,7 @@ def closure(wrap):
 def trees(wrap):
     def f(tree, *, power, unused):
         a, (b, _) = tree["a"], tree["rest"]
-        return {"y": [(a * b).cos() ** power, a], "index": a.argmax(), "constant": torch.ones(2)}
+        return {"y": [(a * b).cos() ** power, a], "index": a.argmax(), "constant": a.new_ones(2)}
 
     return lambda x, w: wrap(f)({"a": x, "rest": (w, None)}, power=2, unused=w)
 

@@ -257,12 +257,12 @@ def test_f_with_forward_mode_only():
 class CubeInNumpy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        ctx.x = x.detach().numpy()
-        return torch.from_numpy(ctx.x**3)
+        ctx.x = x.numpy(force=True)
+        return x.new_tensor(ctx.x**3)
 
     @staticmethod
     def backward(ctx, cotangent):
-        return torch.from_numpy(3 * ctx.x**2 * cotangent.detach().numpy())
+        return cotangent.new_tensor(3 * ctx.x**2 * cotangent.numpy(force=True))
 
 
 def test_wide_output_whose_backward_partly_leaves_torch():

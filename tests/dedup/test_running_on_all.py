@@ -281,7 +281,7 @@ def test_the_draws_of_another_thread_are_left_alone():
 
     def f(v):
         with ThreadPoolExecutor(1) as pool:
-            draws.append(pool.submit(torch.rand, 3).result())
+            draws.append(pool.submit(torch.rand, 3, device=v.device).result())
         return v.sin()
 
     assert_close(dedup(f)(X), X.sin())

@@ -27,3 +27,13 @@ def test_the_second_run_drops_the_same_units(device, transform):
     transform(checkpoint(f))(torch.ones(3, 50, device=device))
     assert len(kept) == 2
     assert_close(*kept)
+
+
+def test_a_backward_pass_inside_f(device):
+    """The device's own thread would make its nodes in the first run, but not in the second."""
+
+    def f(x):
+        return (x * grad(lambda y: y.sin().exp().sum())(x)).sum()
+
+    x = torch.randn(3).to(device)
+    assert_close(by_backward(checkpoint(f))(x), by_backward(f)(x))

@@ -111,7 +111,7 @@ def test_one_tangent_for_each_column(chunk_size, wanted):
 def test_chunks_of_one_serve_a_backward_that_vmap_cannot_batch():
     def f(x):
         y = x.sin()
-        y.register_hook(lambda g: torch.tensor(g.tolist()))
+        y.register_hook(lambda g: g.new_tensor(g.tolist()))
         return y
 
     x = torch.randn(4)

@@ -133,6 +133,7 @@ def check(model, batch, route, context=nullcontext, tolerance=1e-4, seed=None, *
     return [message for message in messages if "does not factor" in message]
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop.*scatter_")  # one_hot, off the CPU
 @pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family(name, training):

@@ -25,6 +25,7 @@ from functx import (
     per_sample_norms,
 )
 from tests import nesting
+from tests.default_device import here
 from tests.paths import only_fast_paths, slow_paths
 from tests.per_sample.zoo import (
     assert_stands_for,
@@ -101,7 +102,7 @@ class OldStyle(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
-        return torch.from_numpy(np.tanh(x.detach().numpy()))
+        return x.new_tensor(np.tanh(x.numpy(force=True)))
 
     @staticmethod
     def backward(ctx, cotangent):
@@ -118,7 +119,7 @@ REFUSED = {
     "old-style Function": lambda w, x: OldStyle.apply(w @ x).mul_(2),
     "shape from values": lambda w, x: (w @ x)[x > 0].sum() + (w @ x)[int(x.argmax())],
     "in place on a constant": lambda w, x: torch.zeros(4, dtype=x.dtype).add_(w @ x).sin(),
-    "NumPy in place": lambda w, x: w @ torch.from_numpy(x.numpy() + 1).mul_(2),
+    "NumPy in place": lambda w, x: w @ here(torch.from_numpy(x.cpu().numpy() + 1)).mul_(2),
     "a gradient for the sample": _residual,
     "sparse gradient": lambda w, x: F.embedding(x.argmax()[None], w, sparse=True) * x[0].item(),
 }
@@ -137,7 +138,8 @@ def test_functions_that_vmap_refuses(name, as_if_large):
 def test_packed_bidirectional_lstm():
     class Packed(nn.LSTM):
         def forward(self, x, lengths):
-            return super().forward(pack_padded_sequence(x, lengths, True))[1][0].transpose(0, 1)
+            packed = pack_padded_sequence(x, lengths.cpu(), True)
+            return super().forward(packed)[1][0].transpose(0, 1)
 
     module = Packed(3, 2, batch_first=True, bidirectional=True).double()
     batch = randn(3, 4, 3), torch.tensor([2, 4, 1])
@@ -453,7 +455,7 @@ def test_torchs_control_flow_differentiates_what_its_functions_close_over(wrap):
 def test_torchs_other_control_flow_is_refused():
     from torch._higher_order_ops import map as mapped
 
-    with pytest.raises(ValueError, match="write a Python loop"):
+    with pytest.raises(ValueError, match="needs the compiler"):
         jacobian(lambda w, x: mapped(lambda row: w @ row, x))(randn(3, 3), randn(2, 4, 3))
 
 

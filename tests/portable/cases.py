@@ -172,7 +172,7 @@ CASES = {
     "roll": (torch.roll, free(), 1),
     "masked_select": (torch.masked_select, free(3), SEES),
     "narrow": (torch.narrow, free(4), 0, ids(1), 2),
-    "tensor_split": (torch.tensor_split, free(4), ids([1, 3])),
+    "tensor_split": (torch.tensor_split, free(4), ids([1, 3]).cpu()),
     "native_dropout_backward": (aten.native_dropout_backward, free(2, 3), SEES, 2.0),
     "column_stack": (lambda x, y: torch.column_stack([x, y]), free(2), free(2, 2)),
     "gru": _recurrent(torch.gru, free(2, 1, 2), free(1, 1, 1), free(3, 2), free(3, 1)),

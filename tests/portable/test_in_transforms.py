@@ -94,7 +94,7 @@ def test_detection_stays_tight(name):
     wanted = jacobian(transformable(f), x).view(-1, x.numel()) != 0
     if name == "interpolate":  # A pattern also covers the pixels of torch's own backward kernel.
         wanted |= jacobian(f, x).view(-1, x.numel()) != 0
-    assert_close(jacobian_sparsity(f)(x).to_dense(), wanted)
+    assert_close(jacobian_sparsity(f)(x).to_dense(), wanted.cpu())
 
 
 @pytest.mark.parametrize(

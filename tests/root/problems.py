@@ -29,10 +29,10 @@ def fsolve(x0, a):
     a = a.double()
 
     def f(x):
-        return residual(torch.tensor(x), a).numpy(force=True)
+        return residual(a.new_tensor(x), a).numpy(force=True)
 
     x = scipy.optimize.root(f, x0.double().numpy(force=True), tol=1e-14).x
-    return x - np.linalg.solve(jacobian(torch.tensor(x), a).numpy(force=True), f(x))
+    return x - np.linalg.solve(jacobian(a.new_tensor(x), a).numpy(force=True), f(x))
 
 
 def jacobian(x, a):
@@ -49,16 +49,16 @@ def unrolled(x0, a):
 
 
 def gmres(matvec, b):
-    operator = scipy.sparse.linalg.LinearOperator(
-        (len(b),) * 2, matvec, dtype=b.numpy(force=True).dtype
-    )
-    return scipy.sparse.linalg.gmres(
-        operator, b.numpy(force=True), rtol=10 * torch.finfo(b.dtype).eps
-    )[0]
+    def product(v):
+        return matvec(v).numpy(force=True)
+
+    rhs, rtol = b.numpy(force=True), 10 * torch.finfo(b.dtype).eps
+    operator = scipy.sparse.linalg.LinearOperator((len(b),) * 2, product, dtype=rhs.dtype)
+    return scipy.sparse.linalg.gmres(operator, rhs, rtol=rtol)[0]
 
 
 def by_columns(matvec, b):
-    return torch.linalg.solve(torch.vmap(matvec)(torch.eye(len(b), dtype=b.dtype)).T, b)
+    return torch.linalg.solve(torch.vmap(matvec)(torch.ones_like(b).diag()).T, b)
 
 
 SYSTEMS = {

@@ -226,7 +226,7 @@ def written_where_positive(x):
         (lambda x: x.take(x.argmax()), "aten::argmax"),
         (lambda x: x[x.argsort()], "aten::sort"),
         (lambda x: x[x.argsort().tolist()], "aten::sort"),
-        (lambda x: x[np.argsort(x.detach().numpy())], "indexes by the input's values"),
+        (lambda x: x[np.argsort(x.numpy(force=True))], "indexes by the input's values"),
         (lambda x: ZEROS.index_add(0, (x.abs() % 4).long(), x), "indexes by the input's values"),
         (lambda x: ZEROS.masked_scatter(x > 0, x), "aten::gt"),
     ],
@@ -285,8 +285,8 @@ def written_by_numpy(x):
         lambda x: x * round(x.sum().item()),
         lambda x: x * torch.full((4,), x.sum().item()),
         lambda x: x * torch.tensor(x.tolist()),
-        lambda x: x * torch.from_numpy(np.sin(x.detach().numpy())),
-        lambda x: x * torch.as_tensor(np.asarray(x.detach()) * 2),
+        lambda x: x * x.new_tensor(np.sin(x.numpy(force=True))),
+        lambda x: x * torch.as_tensor(np.asarray(x.detach().cpu()) * 2),
         lambda x: torch.where(x.sum().item() > ZEROS, x, 0),
         lambda x: x * torch.tensor(list(x.detach())),
         lambda x: x * x.new_tensor(list(x.detach())),
@@ -314,7 +314,7 @@ def function_with(backward):
 @pytest.mark.parametrize(
     "backward",
     [
-        lambda grad, x: torch.from_numpy(2 * grad.numpy() * x.detach().numpy()),
+        lambda grad, x: x.new_tensor(2 * grad.numpy(force=True) * x.numpy(force=True)),
         lambda grad, x: grad * x + torch.tensor(grad.tolist()) * x,
         lambda grad, x: torch.stack([2 * g.item() * v for g, v in zip(grad, x, strict=True)]),
         lambda grad, x: torch.ones_like(x),  # as a compiled extension looks from outside
@@ -330,7 +330,7 @@ def test_a_backward_that_leaves_torch_is_dense_and_named(backward):
 def test_a_hook_that_leaves_torch_is_dense():
     def f(x):
         y = x * x
-        y.register_hook(lambda grad: torch.from_numpy(grad.numpy()[::-1].copy()))
+        y.register_hook(lambda grad: grad.new_tensor(grad.numpy(force=True)[::-1].copy()))
         return y
 
     with pytest.warns(UserWarning, match="hook .* leaves torch"):
@@ -381,7 +381,8 @@ def test_linear_and_constant_functions():
 
 
 def test_nothing_is_left_behind():
-    outer = function_with(lambda grad, x: torch.from_numpy(grad.numpy()))(point(4).requires_grad_())
+    square = function_with(lambda grad, x: x.new_tensor(grad.numpy(force=True)))
+    outer = square(point(4).requires_grad_())
     state = torch.get_rng_state()
     pattern_of(lambda x: x * outer)
     with pytest.raises(ZeroDivisionError):

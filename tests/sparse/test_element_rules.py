@@ -37,7 +37,7 @@ def assert_assembles(f, x, most=None):
     if graph is None:
         assert most is None and not wanted.any()
         return
-    layouts = Layouts(*torch.ones_like(wanted).nonzero().T)
+    layouts = Layouts(*torch.ones_like(wanted).nonzero().T.cpu())
     layout = layouts.of(graph.chain, graph.indices, x.dtype, x.device)
     got = assembled(blocks_of(graph, None), layout, None)
     assert_close(got.view_as(wanted), wanted, rtol=1e-10, atol=1e-10)

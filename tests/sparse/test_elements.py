@@ -188,7 +188,7 @@ def test_a_pattern_serves_other_indices_constants_and_functions():
     with only_fast_paths():
         assert_right(pattern, ends, LENGTHS * (FIRST[:, None] % 2))
         assert_right(pattern, ends)
-        ends.numpy()[:, 1] = FIRST.flip(0)  # This leaves no trace on the tensor.
+        ends.data[:, 1] = FIRST.flip(0)  # This leaves no trace on the tensor.
         assert_right(pattern, ends)
         assert_right(pattern, ends.int())
         assert_right(pattern, ends[:-2], LENGTHS[:-2])
@@ -196,9 +196,13 @@ def test_a_pattern_serves_other_indices_constants_and_functions():
     assert_close(by_elements(torch.sin, pattern)(u), u.cos().diag())
 
 
-def test_threads_share_a_pattern():
+def test_threads_share_a_pattern(device):
+    def shifted_by(k):
+        with device:
+            assert_right(CROWDED, (ENDS + k) % NODES)
+
     with only_fast_paths(), ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda k: assert_right(CROWDED, (ENDS + k) % NODES), range(12)))
+        list(pool.map(shifted_by, range(12)))
 
 
 def test_what_is_kept_outlives_transforms_and_inference_mode():

@@ -14,7 +14,7 @@ _TRANSPOSED = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 
 @replaces("bilinear", when=always)
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    halfway = F.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    halfway = torch.unflatten(F.linear(input2, weight.flatten(0, 1)), -1, weight.shape[:2])
     output = (halfway @ input1[..., None]).squeeze(-1)
     return output if bias is None else output + bias
 

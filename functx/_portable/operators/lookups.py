@@ -115,7 +115,7 @@ def _grid_sample(
         pixels = (pixels[..., None] * size + at[..., None, :]).flatten(2)
         weights = (weights[..., None] * shares[..., None, :]).flatten(2)
     around = input.flatten(2).gather(2, pixels.flatten(1)[:, None].expand(-1, input.shape[1], -1))
-    return (around.unflatten(2, weights.shape[1:]) * weights[:, None]).sum(-1)
+    return (torch.unflatten(around, 2, weights.shape[1:]) * weights[:, None]).sum(-1)
 
 
 def _taps(x: Tensor, mode: int) -> tuple[Tensor, Tensor]:

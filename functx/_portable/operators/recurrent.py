@@ -129,7 +129,7 @@ def _network(step: Step, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     x = x.transpose(0, 1) if batch_first else x
     time, batch = x.shape[:2]
     output, *state = _stack(step, x.flatten(0, 1), [batch] * time, *args_)
-    output = output.unflatten(0, (time, batch))
+    output = torch.unflatten(output, 0, (time, batch))
     return output.transpose(0, 1) if batch_first else output, *state
 
 

@@ -205,7 +205,9 @@ torch.serialization.register_package(0, lambda storage: None, _load_storage)
 
 
 def _on_device(host):
-    return _point_at(torch._C._acc.create_empty_tensor((0,), host.dtype), host)
+    x = _point_at(torch._C._acc.create_empty_tensor((0,), host.dtype), host)
+    torch._C._set_conj(x, host.is_conj())
+    return x
 
 
 def _refuse_mixed_devices(name, args, kwargs):

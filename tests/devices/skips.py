@@ -15,10 +15,7 @@ ON_ANY_DEVICE = {
     ],
     "draws from a generator of the CPU": [
         "test_all_samples_share_a_draw_from_the_users_own_generator",
-        *[
-            f"test_draws_from_a_generator*{op}_"
-            for op in ("exponential", "uniform", "normal", "cauchy")
-        ],
+        "test_draws_from_a_generator_are_not_fixed*_]",
     ],
     "needs backward passes to overlap, and a device runs them in one thread": [
         "test_checkpoint.py::test_threads_share_a_module",

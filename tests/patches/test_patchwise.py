@@ -51,10 +51,11 @@ def test_generates_code_for_rows_that_end_within_a_step():
     nesting.assert_generates_code(f, torch.tanh, randn(2, 37, 41), wrt=(), fullgraph=True)
 
 
-def test_compiles_without_derivatives():
+def test_compiles_without_derivatives_and_with_a_default_device(device):
     options = {"dim": (0, 1), "size": (3, 2), "step": (2, 2), "padding_mode": "circular"}
     f, oracle = patchwise(mixing, **options, chunk_size=2), plain.patchwise(mixing, **options)
-    nesting.assert_compiles(f, oracle, randn(4, 5), wrt=(), fullgraph=True)
+    with device:
+        nesting.assert_compiles(f, oracle, randn(4, 5), wrt=(), fullgraph=True)
 
 
 @settings(max_examples=100)

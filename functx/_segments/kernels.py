@@ -17,8 +17,8 @@ _PAIRS = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 def scatter(x: Tensor, segments: Segments, how: str = "sum", start: float = 0) -> Tensor:
     """`segments.scatter`."""
     if segments.by_rules and x.numel() >= _LARGE and _is_table(x, segments):
-        if x.ndim == 1 and how != "prod" and 8 * _PARTS * segments.size <= len(x):
-            return _by_parts(x, segments, how, start)
+        if x.ndim == 1 and how == "sum" and 8 * _PARTS * segments.size <= len(x):
+            return _by_parts(x, segments)
         width = x.numel() // len(x)
         if 1 < width < _LONG_ROW and segments.size <= len(x) and x.is_contiguous():
             return _by_columns(x, segments, how, start)
@@ -50,12 +50,12 @@ def _in_parts(vector: Tensor) -> tuple[Tensor, Tensor]:
     return vector[:even].view(_PARTS, -1), vector[even:]
 
 
-def _by_parts(x: Tensor, segments: Segments, how: str, start: float) -> Tensor:
+def _by_parts(x: Tensor, segments: Segments) -> Tensor:
     """The parts do not depend on the number of threads, and so neither does the rounding."""
     (ids, last_ids), (rows, rest) = _in_parts(segments.ids), _in_parts(x)
-    parts = segments._replace(ids=ids, dim=1).scatter(rows, how, start)
-    last = segments._replace(ids=last_ids).scatter(rest, how, start)
-    return getattr(torch, how)(torch.cat([parts, last[None]]), 0).to(x.dtype)
+    parts = segments._replace(ids=ids, dim=1).scatter(rows)
+    last = segments._replace(ids=last_ids).scatter(rest)
+    return torch.cat([parts, last[None]]).sum(0, dtype=x.dtype)
 
 
 def _by_columns(x: Tensor, segments: Segments, how: str, start: float) -> Tensor:

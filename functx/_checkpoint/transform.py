@@ -18,7 +18,7 @@ from functx._checkpoint.recomputed import attach_derivatives, is_dual_level_open
 from functx._core.checks import check_callable, named_after
 from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
-from functx._torch.running import in_transform, is_traced, running_transforms
+from functx._torch.running import in_transform, is_functionalized, is_traced
 from functx._torch.saved import node_count
 
 _P = ParamSpec("_P")
@@ -81,7 +81,7 @@ def _eager(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
 def _obstacle() -> str | None:
     if is_traced() or torch.jit.is_tracing():
         return "it is being traced"
-    if any(transform.kind == "Functionalize" for transform in running_transforms()):
+    if is_functionalized():
         return "it runs under functionalize"
     return "a forward_ad.dual_level is open" if is_dual_level_open() else None
 

@@ -22,7 +22,7 @@ from functx._dedup.lift import lift
 from functx._dedup.watching import NeedsAll, check_against_plain, refusing_dependence, stopping
 from functx._portable import transformable
 from functx._torch.questions import can_read_values
-from functx._torch.running import in_forward_ad, is_exporting, running_transforms
+from functx._torch.running import in_forward_ad, is_exporting, is_functionalized, running_transforms
 from functx._torch.wrappers import batch_levels, derivatives_of
 
 
@@ -166,7 +166,7 @@ def _deduplicated(
     by_autograd = any(of_key.autograd for of_key in derivatives)
     levels = set().union(*[of_key.levels for of_key in derivatives])
     kinds = {transform.level: transform.kind for transform in running_transforms()}
-    if "Functionalize" in kinds.values():
+    if is_functionalized():
         raise NeedsAll("the call is functionalized")
     if tracked and not elementwise:
         raise NeedsAll(

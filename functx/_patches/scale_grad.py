@@ -10,7 +10,11 @@ from functx._core.dtypes import accumulation_dtype
 from functx._core.guards import checked
 from functx._patches.numbers import as_real
 from functx._torch.questions import may_be_differentiated, only_autograd
-from functx._torch.running import forward_grad_enabled, is_traced, running_transforms
+from functx._torch.running import (
+    forward_grad_enabled,
+    is_functionalized,
+    is_traced,
+)
 
 
 def scale_grad(x: TensorLike, /, scale: TensorLike) -> Tensor:
@@ -51,7 +55,7 @@ def rescaled(x: Tensor, scale: Tensor, may_alias: bool = False) -> Tensor:
     """`scale_grad` for a `scale` that is checked, detached and of full precision."""
     if only_autograd(x):
         return _RescaleBackward.apply(x, scale, may_alias)
-    if is_traced() or any(t.kind == "Functionalize" for t in running_transforms()):
+    if is_traced() or is_functionalized():
         if x.is_complex():
             return torch.complex(_by_arithmetic(x.real, scale), _by_arithmetic(x.imag, scale))
         return _by_arithmetic(x.to(accumulation_dtype(x.dtype)), scale).to(x.dtype)

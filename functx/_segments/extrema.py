@@ -13,7 +13,7 @@ from functx._segments.rules import Rule
 from functx._segments.segments import SMALL, Segments
 from functx._segments.sums import spread, summed
 from functx._torch.questions import can_read_values, may_be_differentiated
-from functx._torch.running import running_transforms
+from functx._torch.running import is_functionalized
 from functx._torch.wrappers import is_batched
 
 Which: TypeAlias = Literal["amax", "amin"]
@@ -105,7 +105,7 @@ def _shapes_may_vary(*tensors: Tensor) -> bool:
     """Whether a shape may depend on the values of `tensors`."""
     if torch.jit.is_tracing() or not can_read_values(*tensors) or any(map(is_batched, tensors)):
         return False
-    return all(transform.kind != "Functionalize" for transform in running_transforms())
+    return not is_functionalized()
 
 
 def _contenders(

@@ -30,6 +30,11 @@ def running_transforms() -> list[Transform]:
     return [Transform(entry.key().name, entry.level()) for entry in stack]  # type: ignore[arg-type]
 
 
+def is_functionalized() -> bool:
+    """Whether `functionalize` is running, which refuses every custom Function."""
+    return any(transform.kind == "Functionalize" for transform in running_transforms())
+
+
 @contextmanager
 def outside_transforms() -> Iterator[None]:
     """Run operations on plain tensors without `grad` and `jvp` wrapping their results."""

@@ -59,10 +59,10 @@ def position(x: Tensor, segments: Segments, which: Which) -> Tensor:
 
 def _values(which: Which, x: Tensor, segments: Segments) -> Tensor:
     """An empty segment gives the value that beats no other."""
-    limits: tuple[float, float] = (False, True) if x.dtype == torch.bool else (-math.inf, math.inf)
+    lowest, highest = (False, True) if x.dtype == torch.bool else (-math.inf, math.inf)
     if is_integer(x.dtype):
-        limits = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
-    return kernels.scatter(x, segments, which, limits[which == "amin"])
+        lowest, highest = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+    return kernels.scatter(x, segments, which, highest if which == "amin" else lowest)
 
 
 def _wins(x: Tensor, rivals: Tensor) -> Tensor:

@@ -306,6 +306,7 @@ COMPILED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated")  # by torch 2.11, for a hook
 @pytest.mark.parametrize("name", COMPILED)
 def test_compiled(name):
     f, prunes = COMPILED[name]

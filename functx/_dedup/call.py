@@ -137,9 +137,11 @@ class Call:
             return
         name = pytree.leaf_name("f's output", self._output.skeleton, position)
         if not isinstance(y, Tensor):
+            how = "for a transformers model, pass use_cache=False"
+            how = "convert it with torch.as_tensor" if hasattr(y, "__array__") else how
             raise TypeError(
                 f"{name} is {describe(y)}, which dedup cannot copy to the duplicates; return "
-                "tensors only (for a transformers model, pass use_cache=False)"
+                f"tensors only ({how})"
             )
         if total == 1 < len(self.keys[0]):
             raise NeedsAll("f drops a batch of one, as squeeze() does")

@@ -51,10 +51,10 @@ def choose(tree: Tree, mask: Mask, name: str = "mask", of: str = "the output") -
             continue
         (parts, own_name), label = own, _label(path, of)
         if not isinstance(leaf, Tensor):
-            raise TypeError(
-                f"{label} must be a tensor, got {describe(leaf)}; "
-                f"a dict as {own_name} drops the keys that it leaves out"
-            )
+            fix = f"a dict as {own_name} drops the keys that it leaves out"
+            if isinstance(leaf, float) or hasattr(leaf, "__array__"):
+                fix = "convert it with torch.as_tensor"
+            raise TypeError(f"{label} must be a tensor, got {describe(leaf)}; {fix}")
         positions = positions_of(leaf, parts, own_name, label) if parts else None
         choices.append(Choice(at, label, leaf, positions))
     return Chosen(choices, kept, len(leaves))

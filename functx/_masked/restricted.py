@@ -86,7 +86,8 @@ def _check_differentiable(choices: Sequence[Choice], what: str) -> None:
         raise ValueError(f"there is no tensor in {what}; keep at least one")
     for choice in choices:
         if not choice.leaf.is_floating_point():
-            fix = "split it with torch.view_as_real" if choice.leaf.is_complex() else "convert it"
+            fix = "convert it (for token ids, differentiate their embeddings)"
+            fix = "split it with torch.view_as_real" if choice.leaf.is_complex() else fix
             raise TypeError(
                 f"{choice.name} must be real floating point, got {describe(choice.leaf)}; "
                 f"{fix}, or leave it out with a dict of masks"

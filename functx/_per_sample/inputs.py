@@ -1,6 +1,6 @@
 """Checking the parameters and the batch, and taking them apart."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -78,10 +78,10 @@ def as_params(params: Tree, f: object) -> Flat:
     for at, leaf in enumerate(leaves):
         if not (isinstance(leaf, Tensor) and leaf.is_floating_point()):
             fix = "let f close over it"
-            if isinstance(leaf, nn.Module) or isinstance(f, nn.Module):
+            if isinstance(leaf, Tensor) and leaf.is_complex():
+                fix = "pass torch.view_as_real of it to a function f that undoes that"
+            elif isinstance(leaf, nn.Module | Iterator) or isinstance(f, nn.Module):
                 fix = "use params_of(module)"
-            elif isinstance(leaf, Tensor) and leaf.is_complex():
-                fix = "pass torch.view_as_real of it, and undo that in f"
             raise TypeError(
                 f"{pytree.leaf_name('params', skeleton, at)} must be a real floating-point "
                 f"tensor, got {describe(leaf)}; {fix}"

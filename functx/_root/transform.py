@@ -1,6 +1,7 @@
 """`custom_root`: its arguments, the call of the solver, and the choice of a linear system."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 from numbers import Real
 from typing import Any
@@ -103,7 +104,8 @@ def custom_root(
         found = call.solved(solver)
         root = _Root(call, found)
         flat = partial(root.residual, tensors=call.tensors)
-        r = flat(root.x)
+        with call.comparing_with_x0(found):
+            r = flat(root.x)
         who = derivatives_of(r)
         if not (len(r) and any(who)):
             return found
@@ -111,7 +113,9 @@ def custom_root(
             system = linear_system(call, root, r)
         return root.tree(with_derivatives(flat, root.x, r, system, who))
 
-    def root(x0: Tree, /, *args: Any) -> Tree:
+    def root(x0: Tree, /, *args: Any, **kwargs: Any) -> Tree:
+        if kwargs:  # Python's own error would name the solver.
+            raise TypeError(f"custom_root takes no keywords; pass {', '.join(kwargs)} by position")
         return uncompiled(differentiable)(x0, args)
 
     return named_after(solver, root)
@@ -173,6 +177,21 @@ class _Call:
 
         leaves = for_each_example(one_example, *self._starts, *self.constants)
         return pytree.unflatten(skeletons[0], leaves)
+
+    @contextmanager
+    def comparing_with_x0(self, found: Tree) -> Iterator[None]:
+        """If the residual fails at `found`, having run at `x0`, say how the two differ."""
+        try:
+            yield
+        except Exception as error:
+            x0 = pytree.unflatten(self._skeleton, self._starts)
+            got, given = (pytree.tree_map(lambda x: list(x.shape), x) for x in (found, x0))
+            if got != given:
+                error.add_note(
+                    f"custom_root ran residual on the solver's result, of shape {got!s:.200}, and "
+                    f"x0 has shape {given!s:.200}; let solver return the root alone, shaped like x0"
+                )
+            raise
 
     def _leaves(self, tree: Tree, name: str) -> pytree.Flat:
         """`tree` in detached tensors. Arrays and numbers take the type of the call's tensors."""

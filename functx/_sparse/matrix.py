@@ -146,6 +146,7 @@ class SparseMatrix:
 
     def __add__(self, other: "SparseMatrix") -> "SparseMatrix":
         """The sum, whose pattern is the union of the two."""
+        _refuse_foreign(other)
         if not isinstance(other, SparseMatrix):
             raise TypeError(
                 f"a SparseMatrix plus or minus {describe(other)} would be dense; use "
@@ -257,6 +258,7 @@ class SparseMatrix:
     def _operand(self, other: TensorLike, name: str, on_left: bool) -> Tensor:
         if isinstance(other, SparseMatrix):
             raise TypeError(f"{name} must be dense, got a SparseMatrix; use its .to_dense()")
+        _refuse_foreign(other)
         other = self._tensor(other, name)
         size = self.shape[-2 if on_left else -1]
         if other.ndim == 0 or other.shape[-1 if on_left or other.ndim == 1 else -2] != size:
@@ -290,6 +292,14 @@ class SparseMatrix:
                 f"{method}() cannot run inside vmap, grad or jvp; return the SparseMatrix and "
                 "convert it outside, or use @ or .to_dense()"
             )
+
+
+def _refuse_foreign(operand: object) -> None:
+    if hasattr(operand, "tocsr") or getattr(operand, "layout", torch.strided) != torch.strided:
+        raise TypeError(
+            f"a SparseMatrix cannot be combined with a sparse {type(operand).__name__}; convert it "
+            "with SparseMatrix(its values in row-major order, Sparsity(it))"
+        )
 
 
 def _widened(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:

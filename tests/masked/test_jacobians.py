@@ -252,7 +252,7 @@ def test_bad_arguments(masked, transform, f, options, error, message):
 def test_inputs_that_have_no_derivative(masked):
     with pytest.raises(TypeError, match="'n' of argument 0 must be real floating point"):
         masked(lambda p: p["x"])({"x": randn(2), "n": torch.arange(2)})
-    with pytest.raises(TypeError, match="argument 0 must be a tensor, got float"):
+    with pytest.raises(TypeError, match=r"argument 0 must be a tensor, got float.*as_tensor"):
         masked(torch.sin)(1.0)
 
 

@@ -79,6 +79,10 @@ def test_params_that_are_not_named_or_name_a_tied_weight_twice():
     module[1].weight = module[0].weight
     with pytest.raises(TypeError, match=r"use params_of\(module\)"):
         ntk(module)(module.parameters(), X)
+    with pytest.raises(TypeError, match=r"use params_of\(module\)"):
+        ntk(lambda params, x: x)(module.named_parameters(), X)
+    with pytest.raises(TypeError, match="view_as_real"):
+        ntk(module)({"0.bias": torch.ones(3, dtype=torch.complex64)}, X)
     with pytest.raises(ValueError, match=r"both '0\.weight' and '1\.weight', which are tied"):
         ntk(module)(module.state_dict(), X)
 

@@ -319,6 +319,16 @@ def test_matrix_free_products_need_a_backward_pass_that_has_a_derivative():
         ({"solver": lambda x, a: x * 1j}, TypeError, "result of solver must be real"),
         ({"solver": lambda x, a: {"x": x, "says": "ok"}}, TypeError, "leaf 'says' of the result"),
         ({"solver": lambda x, a: x[:1]}, ValueError, "3 numbers for an x of 1"),
+        (
+            {"solver": lambda x, a: (x, 5)},
+            AttributeError,
+            r"\(\[3\], \[\]\), and x0 has shape \[3\]",
+        ),
+        (
+            {"solver": lambda x, a: x.repeat(2)},
+            RuntimeError,
+            r"\[6\], and x0 has shape \[3\]",
+        ),
         ({"solver": lambda x, a: 1 / 0}, ZeroDivisionError, "division"),
         ({"solve": lambda matvec, b: (b, 0)}, TypeError, "solution alone"),
         ({"solve": lambda matvec, b: b[None]}, ValueError, r"vector of shape \(3,\)"),
@@ -329,3 +339,8 @@ def test_bad_use(changed, error, message):
     with pytest.raises(error, match=message):
         gradient(custom_root(given.pop("residual"), given.pop("solver"), **given))
     assert_no_mode_is_left()
+
+
+def test_a_keyword_is_not_blamed_on_the_solver():
+    with pytest.raises(TypeError, match="custom_root takes no keywords; pass a by position"):
+        custom_root(residual, fsolve)(X0, a=A)

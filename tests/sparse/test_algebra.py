@@ -159,6 +159,10 @@ def test_bad_use():
     for call in (lambda: a + A, lambda: A - a, lambda: a - 1, lambda: A.numpy(force=True) + a):
         with pytest.raises(TypeError, match=r"would be dense; use \.add_diagonal"):
             call()
+    for other in (a.to_scipy(), A.detach().to_sparse()):
+        for combine in (a.__add__, a.__rsub__, a.__matmul__, a.__rmatmul__):
+            with pytest.raises(TypeError, match=r"convert it with SparseMatrix\("):
+                combine(other)
     for call in (lambda: a * a, lambda: A * a, lambda: a / A[0]):
         with pytest.raises(TypeError, match="take a scalar"):
             call()

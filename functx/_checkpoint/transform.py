@@ -18,7 +18,8 @@ from functx._checkpoint.recomputed import attach_derivatives, is_dual_level_open
 from functx._core.checks import check_callable, named_after
 from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
-from functx._torch.running import in_transform, is_functionalized, is_traced
+from functx._torch.questions import is_replayed
+from functx._torch.running import in_transform, is_functionalized
 from functx._torch.saved import node_count
 
 _P = ParamSpec("_P")
@@ -79,7 +80,7 @@ def _eager(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _obstacle() -> str | None:
-    if is_traced() or torch.jit.is_tracing():
+    if is_replayed():
         return "it is being traced"
     if is_functionalized():
         return "it runs under functionalize"

@@ -134,7 +134,7 @@ def _run(f: Callable[..., Any], args: Any, kwargs: Any, *options: Any) -> Tree:
     argnums, dim, allow_random, check = options
     call = Call(f, args, kwargs, argnums, dim)
     # A recorded graph must be right for other data too.
-    traced = not can_read_values(*call.keys) or torch.jit.is_tracing()
+    traced = not can_read_values(*call.keys)
 
     def watched(keys: list[Tensor], distinct: bool = True) -> list[Tensor]:
         with refusing_dependence(f, allow_random, distinct):

@@ -79,7 +79,7 @@ def fold(
             raise TypeError(f'reduce="mean" needs floats, got {describe(patches)}; use .float()')
         patches = patches.long()
     geometry = shape, dim, step, dilation, padding
-    if only_autograd(patches) and not torch.jit.is_tracing() and patches.numel() < _SMALL:
+    if only_autograd(patches) and patches.numel() < _SMALL:
         axes, layout = _remembered(patches, geometry)
     else:
         axes, layout = _checked_axes(patches, *geometry), None

@@ -52,6 +52,8 @@ def per_sample(job: Job, body: Callable[..., Any]) -> Callable[..., Any]:
 
 def eagerly(job: Job, params: Tree, body: Callable[..., Any], *args: Any) -> tuple[Any, list[str]]:
     """`body(call, *args)`, and what to warn of. Keep it out of the compiler's sight."""
+    if torch.jit.is_tracing():  # It would crash the process.
+        raise RuntimeError("torch.jit.trace cannot record per-sample passes; use torch.compile")
     with outside_inference_mode(), modules.borrowed(job.f):
         call = EagerCall(job, params)
         try:

@@ -26,7 +26,7 @@ def partition(
     size = None if size is None else as_int(size, names[1], minimum=0)
     ignore = None if ignore is None else as_int(ignore, "ignore_index")
     ignored = ids == ignore if ignore is not None and -(2**63) <= ignore < 2**63 else None
-    eager = only_autograd(x) and not torch.jit.is_tracing()
+    eager = only_autograd(x)
     by_rules, readable = eager or compiles_for_autograd(x), eager or can_read_values()
     if size is None or (readable and (not eager or size > x.shape[dim])):
         kept = ids if ignored is None or size is not None else ids.masked_fill(ignored, -1)

@@ -103,7 +103,7 @@ def _has_few_winners(x: Tensor, segments: Segments) -> bool:
 
 def _shapes_may_vary(*tensors: Tensor) -> bool:
     """Whether a shape may depend on the values of `tensors`."""
-    if torch.jit.is_tracing() or not can_read_values(*tensors) or any(map(is_batched, tensors)):
+    if not can_read_values(*tensors) or any(map(is_batched, tensors)):
         return False
     return not is_functionalized()
 

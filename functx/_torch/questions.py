@@ -13,9 +13,14 @@ from functx._torch.running import (
 from functx._torch.wrappers import derivatives_of, is_legacy_batched, whole_batch
 
 
+def is_replayed() -> bool:
+    """Whether any tracer, TorchScript's too, will run these operations again on other values."""
+    return is_traced() or torch.jit.is_tracing()
+
+
 def can_read_values(*tensors: Tensor) -> bool:
     """Whether the values of `tensors` may steer Python. Under `vmap`, read the `whole_batch`."""
-    return not (is_traced() or any(x.is_meta or is_legacy_batched(x) for x in tensors))
+    return not (is_replayed() or any(x.is_meta or is_legacy_batched(x) for x in tensors))
 
 
 def can_read_graph() -> bool:
@@ -25,7 +30,7 @@ def can_read_graph() -> bool:
 
 def is_eager() -> bool:
     """Whether no transform or trace is running, so that a tensor is just its values."""
-    return not (is_traced() or in_transform())
+    return not (is_replayed() or in_transform())
 
 
 def only_autograd(x: Tensor) -> bool:
@@ -39,7 +44,7 @@ def may_be_differentiated(x: Tensor) -> bool:
         return False
     if torch.compiler.is_compiling() and not is_exporting():
         return x.requires_grad or in_transform() or in_forward_ad()  # A change recompiles.
-    return is_traced() or torch.jit.is_tracing() or is_legacy_batched(x) or any(derivatives_of(x))
+    return is_replayed() or is_legacy_batched(x) or any(derivatives_of(x))
 
 
 def is_plain(x: object) -> bool:

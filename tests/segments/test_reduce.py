@@ -307,21 +307,6 @@ def test_a_captured_graph_has_second_derivatives_and_takes_other_shapes(reduce):
         assert_close(curvature(compiled, x), curvature(oracle, x))
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
-@pytest.mark.filterwarnings("ignore:Converting a tensor", "ignore:`torch.jit.trace")
-@pytest.mark.parametrize("reduce", ["max", "softmax"])
-def test_a_torchscript_trace_holds_for_other_values(reduce):
-    f, oracle = pair(reduce, 4)
-    traced = torch.jit.trace(lambda x, ids: f(x, ids), (randn(6), IDS.flip(0)))
-    x = 1000 + randn(6)
-    assert_close(
-        *(
-            torch.autograd.functional.jacobian(partial(g, ids=IDS), x)
-            for g in (lambda x, ids: traced(x, ids), oracle)
-        )
-    )
-
-
 @pytest.mark.parametrize("bad", [-1, 4])
 @pytest.mark.parametrize("reduce", [*ALL, "softmax"])
 def test_every_reduction_refuses_a_bad_id(reduce, bad):

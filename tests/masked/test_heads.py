@@ -306,9 +306,10 @@ COMPILED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*should not be instantiated")  # by torch 2.11, for a hook
 @pytest.mark.parametrize("name", COMPILED)
 def test_compiled(name):
+    if name == "hook" and torch.__version__ < "2.13":
+        pytest.skip("there torch compiles a hook with no vmap rule and wrong second derivatives")
     f, prunes = COMPILED[name]
     xs, w, b = (torch.randn(shape).double() for shape in [(2, 3, 4), (WIDTH, 4), (WIDTH,)])
     w.requires_grad_()

@@ -9,6 +9,7 @@ import itertools
 import math
 import random
 import re
+import warnings
 from dataclasses import dataclass, replace
 
 import torch
@@ -223,12 +224,15 @@ class _Writer:
 
     def run(self, lines, params, names):
         """Each value for the first sample, or None if the lines do not make a program."""
-        f = self.assembled(lines, params, ", ".join(names)).plain
+        program = self.assembled(lines, params, ", ".join(names))
         tracked = {name: w.clone().requires_grad_() for name, w in params.items()}
         try:
-            values = f(tracked, self.x[0].clone().requires_grad_(), self.ids[0])
-            sum(value.sum() for value in values).backward()
-        except (RuntimeError, IndexError, ValueError):
+            with warnings.catch_warnings(action="error"):
+                # Hessians are taken without `detach`, and autograd then saves more values.
+                for f in (program.without(".detach()").plain, program.plain):
+                    values = f(tracked, self.x[0].clone().requires_grad_(), self.ids[0])
+                    sum(value.sum() for value in values).backward()
+        except (RuntimeError, IndexError, ValueError, UserWarning):
             return None
         sized = 1 <= values[-1].ndim <= 3 and 0 < values[-1].numel() <= 36
         return dict(zip(names, values, strict=True)) if sized else None

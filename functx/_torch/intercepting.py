@@ -17,6 +17,11 @@ Handler: TypeAlias = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 
 _TRACER = torch._C._TorchDispatchModeKey.PROXY  # the slot in which `is_traced` looks
 
+# torch turns these off inside a mode, though kernels count on them. The complex `pinv` then drops
+# a conjugation, and scaling the zero tangent of a constant reads a null pointer.
+_KEYS = torch._C.DispatchKey
+_LAZY_TENSORS = (_KEYS.Conjugate, _KEYS.Negative, _KEYS.ZeroTensor)
+
 
 class _Interceptor(TorchDispatchMode):
     def __init__(self, handler: Handler, as_trace: bool) -> None:
@@ -36,6 +41,8 @@ class _Interceptor(TorchDispatchMode):
 
     @only_inlined
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for key in _LAZY_TENSORS:  # Left on: torch itself turns them on when this returns.
+            torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
         with torch._C.DisableTorchFunction():
             if isinstance(op, Operator):
                 return self.handler(op, args, kwargs or {})

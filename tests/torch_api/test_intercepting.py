@@ -43,3 +43,19 @@ def test_overloads_that_take_a_generator():
     assert overload_with_generator(aten.randint.low) is aten.randint.low_generator
     assert overload_with_generator(aten.bernoulli_.float) is aten.bernoulli_.float
     assert overload_with_generator(aten.native_dropout.default) is None
+
+
+def test_kernels_resolve_lazy_tensors_as_they_do_outside():
+    z, zero = torch.tensor([1 + 2j]), torch._efficientzerotensor(2)
+    conjugate, negative, seen = z.conj(), z.conj().imag, []
+
+    def handler(op, args, kwargs):
+        seen.extend([conjugate + 1, negative + 1])
+        return op(*args, **kwargs)
+
+    before = torch._C._dispatch_tls_local_exclude_set()
+    with intercepting(handler):
+        scaled = aten.mul.Scalar(zero, 0.5)
+    assert [x.item() for x in seen] == [2 - 2j, -1]
+    assert (scaled + 1).tolist() == [1, 1]
+    assert torch._C._dispatch_tls_local_exclude_set() == before

@@ -13,7 +13,7 @@ test: lint docs wheel-check
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 # The core, every docstring, and the transforms against a loop of `.backward()`.
-QUICK := functx tests/core tests/torch_api tests/programs tests/test_package.py tests/test_stored.py \
+QUICK := functx tests/core tests/effects tests/torch_api tests/programs tests/test_package.py tests/test_stored.py \
 	tests/test_harness.py tests/test_threads.py tests/test_simulated.py
 
 quick: lint

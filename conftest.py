@@ -26,7 +26,7 @@ os.environ["MPLBACKEND"] = "Agg"
 # These print tensors, are about the CPU, or move their tensors to `--device` themselves.
 ON_THE_CPU = (
     "functx/",
-    "tests/core/test_draws.py",
+    "tests/effects/",
     "tests/core/test_memory.py",
     "tests/devices/",
     "tests/sparse/test_coloring.py",

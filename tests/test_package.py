@@ -18,8 +18,10 @@ PUBLIC |= {f"plot.{name}": getattr(functx.plot, name) for name in functx.plot.__
 FLOORS = [
     ["_torch"],
     ["_core"],
+    ["_effects"],
     ["_portable"],
-    ["_trees", "_segments", "_patches", "_checkpoint"],
+    ["_vmap"],
+    ["_trees", "_segments", "_patches", "_checkpoint", "_control"],
     ["_dedup", "_masked", "_sparse"],
     ["_root"],
     ["_per_sample"],
@@ -90,4 +92,4 @@ def test_torch_s_private_api_stays_in_one_package():
 def test_one_transform_uses_another_through_its_init(path):
     room = path.relative_to(ROOT / "functx").parts[0]
     entered = set(re.findall(r"(?:from|import) functx\.(\w+)\.", path.read_text()))
-    assert entered <= {room, "_torch", "_core"}
+    assert entered <= {room, "_torch", "_core", "_effects"}

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -12,10 +11,11 @@ from torch.nn.parameter import is_lazy
 
 from functx._checkpoint.runs import QUERIES, SHAPE_QUERIES, Read, Run, as_written
 from functx._core.checks import describe
-from functx._core.draws import Draws
+from functx._effects.draws import Draws
+from functx._effects.writes import written_by_operator
 from functx._torch.calls import Calls, tensors_in, unseen
 from functx._torch.intercepting import handlers
-from functx._torch.operators import Operator, name_of, named_arguments, written_arguments
+from functx._torch.operators import Operator, name_of
 from functx._torch.running import is_traced, running_transforms
 from functx._torch.substituting import (
     address_of,
@@ -139,7 +139,7 @@ class FirstRun(Run):
             for address in {address_of(x) for x in tensors_in(*args, kwargs)} - self.made:
                 if address not in self._plain or not self._plain[address].is_argument:
                     self.obstacle = f"it runs {name_of(op)} outside Python, not on an argument"
-        for x in () if op.is_view else _written_by(op, args, kwargs):
+        for x in () if op.is_view else written_by_operator(op, args, kwargs):
             for read in self._sharing.get(storage_id(x), ()):
                 self._save(read)
         result = op(*args, **kwargs)
@@ -179,19 +179,3 @@ class FirstRun(Run):
             if debug_unwrap(x).is_inference():
                 return "it reads a tensor that was made in inference mode"
         return None
-
-
-def _written_by(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    if not (names := _names_written_by(op)):
-        return []
-    named = named_arguments(op, args, kwargs)
-    if "running_mean" in names and not named.get("training", True):
-        return []
-    return tensors_in([named[name] for name in names])
-
-
-@cache
-def _names_written_by(op: Operator) -> list[str]:
-    """The batch norm kernels write to their running statistics, and do not declare it."""
-    updates = name_of(op).endswith(("_batch_norm", "batch_norm_update_stats"))
-    return ["running_mean", "running_var"] if updates else written_arguments(op)

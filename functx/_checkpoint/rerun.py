@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from functx._checkpoint.first_run import FirstRun
 from functx._checkpoint.runs import QUERIES, SHAPE_QUERIES, Read, Run, as_written
 from functx._core.checks import describe
-from functx._core.draws import Draw
+from functx._effects.draws import Draw
 from functx._portable import PortableKernels
 from functx._torch.calls import Calls, function_modes, map_tensors, tensors_in, under_only, unseen
 from functx._torch.modules import before_each_module, buffer_table

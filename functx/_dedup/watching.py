@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from functx._core.devices import product_eps
-from functx._core.draws import Draw, watching_draws
 from functx._core.dtypes import accumulation_dtype, is_inexact
 from functx._core.guards import checked
 from functx._core.modes import is_autocast
+from functx._effects.draws import Draw, watching_draws
 from functx._torch.calls import Calls, tensors_in
 from functx._torch.modules import before_each_module, mixes_the_batch
 from functx._torch.wrappers import batch_levels, is_recorded, layers

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from functx._core.draws import Draw, Source, set_state, state_of
+from functx._effects.draws import Draw, Source, set_state, state_of
 from functx._torch.running import outside_transforms
 
 

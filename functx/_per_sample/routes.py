@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from functx._core.checks import named_after
-from functx._core.draws import watching_draws
 from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
 from functx._core.modes import outside_inference_mode
 from functx._core.pytree import Tree
+from functx._effects.draws import watching_draws
 from functx._per_sample import modules
 from functx._per_sample.call import Pass, Rows, listed
 from functx._per_sample.draws import Generators

@@ -10,11 +10,11 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from functx._core.draws import Draw
 from functx._core.modes import is_autocast
+from functx._effects.draws import Draw
+from functx._effects.writes import NORMS, finder_of, first_argument
 from functx._per_sample import fused
 from functx._per_sample.state import UPDATES_STATISTICS, WRITES_A_SAMPLE, State
-from functx._per_sample.writes import NORMS, finder_of, first_argument
 from functx._portable import PortableKernels
 from functx._torch.calls import in_python, is_control_flow, tensors_in
 from functx._torch.constants import only_inlined
@@ -106,7 +106,7 @@ class Watching(PortableKernels):
 
     def on_write(self, func: Any, args: Any, kwargs: Any) -> None:
         targets = finder_of(func)(args, kwargs)  # type: ignore[misc]
-        if func.__name__.startswith(NORMS) and self.state.is_outside(targets):
+        if func.__name__.startswith(NORMS) and any(map(self.state.is_outside, targets or ())):
             raise ValueError(UPDATES_STATISTICS)
         self.before_write(targets, args)
 

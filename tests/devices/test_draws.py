@@ -3,7 +3,7 @@
 import torch
 from torch.testing import assert_close
 
-from functx._core.draws import Draws
+from functx._effects.draws import Draws
 
 
 def test_draws_repeat_on_the_device(device):

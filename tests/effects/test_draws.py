@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from functx._core.draws import Draws, watching_draws
+from functx._effects.draws import Draws, watching_draws
 
 OWN = torch.Generator()
 DRAWS = {

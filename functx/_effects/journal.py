@@ -1,0 +1,109 @@
+"""The state that runs of `f` change outside themselves, kept so that it can be put back."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from functx._torch.modules import buffer_table, parameter_table
+from functx._torch.questions import is_plain
+from functx._torch.running import outside_transforms
+from functx._torch.wrappers import storage_id
+
+
+class Change(NamedTuple):
+    """One piece of state. `read` gives None once nothing else holds it: it was a temporary."""
+
+    read: Callable[[], Tensor | None]
+    undo: Callable[[], None]
+
+
+class Tables(NamedTuple):
+    """What a module held, by name."""
+
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    attributes: dict[str, Any]
+
+
+class Journal:
+    """A watcher tells it of each change before that is made.
+
+    Attributes:
+        has_made: Whether a run made a tensor. Assigning any other is not the run's doing: it is
+            that of `functional_call`, or of another thread.
+        changes: Those of tensors, in order.
+        modules: The tables of each module, as the run first found them.
+    """
+
+    def __init__(self, has_made: Callable[[Tensor], bool]) -> None:
+        self.has_made = has_made
+        self.changes: dict[Any, Change] = {}
+        self.modules: dict[nn.Module, Tables] = {}
+
+    def before_write(self, x: Tensor) -> None:
+        """The memory of `x` is about to be written to."""
+        x, key = torch.func.debug_unwrap(x), storage_id(x)
+        if not is_plain(x) or (key in self.changes and self.changes[key].read() is not None):
+            return
+        storage, device = weakref.ref(x.untyped_storage()), x.device
+
+        def read() -> Tensor | None:  # as bytes, which leaves the version counter of `x` alone
+            if (alive := storage()) is None:
+                return None
+            with outside_transforms():
+                return torch.empty(0, dtype=torch.uint8, device=device).set_(alive)
+
+        def undo() -> None:
+            if (memory := read()) is not None:
+                memory[: len(before)] = before
+
+        with outside_transforms():
+            before = torch.clone(read())  # type: ignore[arg-type]
+        self.changes[key] = Change(read, undo)
+
+    def before_new_data(self, x: Tensor) -> None:
+        """`x` is about to get other `.data`."""
+        with outside_transforms():
+            before = x.data
+        change = Change(x.detach, lambda: setattr(x, "data", before))
+        self.changes.setdefault(("data", id(x)), change)
+
+    def before_module(self, module: nn.Module) -> None:
+        """`module` is about to run. It may use its children without calling them."""
+        if module not in self.modules:
+            tables = parameter_table(module), buffer_table(module), vars(module)
+            self.modules[module] = Tables(*map(dict, tables))
+            for child in module.children():
+                self.before_module(child)
+
+    def assignments(self) -> list[tuple[nn.Module, dict[str, Any], str]]:
+        """Where the run has put a tensor of its own: a module, one of its tables, and a name."""
+        return [
+            (module, table, name)
+            for module, before in self.modules.items()
+            for table, old in (
+                (buffer_table(module), before.buffers),
+                (vars(module), before.attributes),
+            )
+            if any(x is not y for x, y in zip(table.values(), old.values(), strict=False))
+            for name, x in table.items()
+            if x is not old.get(name, x) and isinstance(x, Tensor) and self.has_made(x)
+        ]
+
+    def undo(self) -> None:
+        """Go back to the state before the first change."""
+        for module, table, name in self.assignments():
+            before = self.modules[module]
+            table[name] = (before.buffers | before.attributes)[name]
+            # Another attribute may say what the tensor holds, as the length of a cache does.
+            vars(module).update(
+                {key: x for key, x in before.attributes.items() if not isinstance(x, Tensor)}
+            )
+        self.modules = {}
+        if self.changes:
+            with outside_transforms(), torch.no_grad():
+                for change in reversed(self.changes.values()):
+                    change.undo()

@@ -9,6 +9,7 @@ from torch import Tensor
 from functx._core.devices import product_eps
 from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
+from functx._effects.hooks import watch_for_hooks
 from functx._sparse.checking import Product, disagreement, require, spoiled
 from functx._sparse.compression import by_colors
 from functx._sparse.elements.assembly import by_elements
@@ -17,7 +18,6 @@ from functx._sparse.plan import Plan
 from functx._sparse.problem import Options, Problem
 from functx._torch.constants import while_tracing
 from functx._torch.graph import RAISING, nodes_below
-from functx._torch.hooks import hooks_so_far
 from functx._torch.questions import can_read_graph, can_read_values, may_be_differentiated
 from functx._torch.recording import Recorded, record
 from functx._torch.running import in_transform, is_exporting, is_traced
@@ -32,7 +32,7 @@ def evaluate(problem: Problem, pattern: Sparsity, options: Options) -> tuple[Ten
         in_graph.append(torch.compiler.is_compiling())
         return result
 
-    hooks = hooks_so_far() if can_read_values(x) else None
+    has_hook, eager = watch_for_hooks(), can_read_values(x)
     call = record(g, x)
     if pattern.shape != (call.y.shape[0], x.shape[0]):
         raise ValueError(
@@ -42,13 +42,15 @@ def evaluate(problem: Problem, pattern: Sparsity, options: Options) -> tuple[Ten
     eps = max([torch.finfo(dtype).eps for dtype in problem.dtypes]) if options.check else None
 
     values, plan = None, pattern._plan_for(options.purpose)
-    if in_graph[0] and not (is_exporting() or in_transform() or may_be_differentiated(call.y)):
+    # Only the compiler's front end can choose elements, and only if `f` did not break its graph.
+    compiled = in_graph[0] and not (can_read_graph() or is_exporting() or in_transform())
+    if (eager or compiled) and has_hook():
+        log_slow_path("a sparse matrix takes colours, as a hook in f may mix its elements")
+    elif compiled and not may_be_differentiated(call.y):
         from functx._sparse.elements.compiled import by_elements_compiled
 
         values = by_elements_compiled(call, plan, pattern.nnz, options.chunk_size, eps)
-    elif hooks is not None and hooks != hooks_so_far():
-        log_slow_path("a sparse matrix takes colours, as a hook in f may mix its elements")
-    elif hooks is not None:
+    elif eager:
         values = uncompiled(by_elements)(call, plan, options, eps)
     if values is None:
         # After a graph break in `g`, torch 2.11 would compile the vjp apart from its graph, into 0.

@@ -1,5 +1,6 @@
 """The four transforms: their arguments, and the order of the three steps."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -141,7 +142,8 @@ def _detector(f: Callable[..., Any], argnums: Argnums, purpose: str) -> Callable
     portable, positions = transformable(f), check_argnums(argnums)
 
     def detected(*args: Any, **kwargs: Any) -> Sparsity:
-        return uncompiled(_detect)(Problem(portable, positions, args, kwargs, False), purpose)
+        problem = Problem(portable, positions, args, kwargs, False)
+        return _warning(*uncompiled(_detect)(problem, purpose))
 
     return named_after(f, detected)
 
@@ -165,23 +167,33 @@ def _evaluator(
     if not (pattern is None or isinstance(pattern, Sparsity)):
         pattern = uncompiled(Sparsity._colored_for)(pattern, purpose)
 
-    def evaluated(*args: Any, **kwargs: Any) -> Any:
-        problem = Problem(portable, positions, args, kwargs, has_aux)
-        found = _detect(problem, purpose) if pattern is None else pattern
+    def matrix(problem: Problem, found: Sparsity) -> Any:
         with outside_inference_mode():
             values, aux = evaluate(problem, found, options)
         return problem.with_aux(SparseMatrix(values, found), aux)
 
+    def evaluated(*args: Any, **kwargs: Any) -> Any:
+        return matrix(Problem(portable, positions, args, kwargs, has_aux), pattern)
+
     def detected_and_evaluated(*args: Any, **kwargs: Any) -> Any:
-        # Each new pattern would compile the products again.
-        return uncompiled(evaluated)(*args, **kwargs)
+        problem = Problem(portable, positions, args, kwargs, has_aux)
+        found = _warning(*uncompiled(_detect)(problem, purpose))
+        return uncompiled(matrix)(problem, found)  # Each new pattern would compile it again.
 
     return named_after(f, detected_and_evaluated if pattern is None else evaluated)
 
 
-def _detect(problem: Problem, purpose: str) -> Sparsity:
+def _detect(problem: Problem, purpose: str) -> tuple[Sparsity, list[str]]:
     require_extra()
     with plain_tensors():  # The import makes tensors, which must not belong to a transform.
         from functx._sparse.detection import detect
 
-    return Sparsity._colored_for(detect(problem, hessian=purpose == "hessian"), purpose)
+    found, notes = detect(problem, hessian=purpose == "hessian")
+    return Sparsity._colored_for(found, purpose), notes
+
+
+def _warning(pattern: Sparsity, notes: list[str]) -> Sparsity:
+    """Return `pattern`, and give each note as a warning at the call of the transformed function."""
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    return pattern

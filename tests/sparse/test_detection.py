@@ -186,8 +186,8 @@ def test_a_product_that_only_cancels_is_a_superset():
     assert not found[:2, 2:].any()
 
 
-def test_torch_s_reentrant_checkpoint_is_explained():
-    with pytest.raises(ValueError, match=r"functx\.checkpoint"):
+def test_torch_s_reentrant_checkpoint_is_refused():
+    with pytest.raises(RuntimeError, match="use_reentrant=True"):
         pattern_of(lambda x: checkpoint(torch.sin, x, use_reentrant=True))
 
 

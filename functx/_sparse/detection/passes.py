@@ -1,18 +1,11 @@
 """Running the forward and the backward pass of a detection, and reading the pattern off."""
 
-import inspect
-import os
-import traceback
-import warnings
-from pathlib import Path
-
 import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 from torch.func import debug_unwrap
 
-from functx._core.foreign_checkpoint import explaining_torch_checkpoint
 from functx._core.modes import outside_inference_mode
 from functx._portable import transformable
 from functx._sparse.detection.borders import (
@@ -31,8 +24,8 @@ from functx._torch.settings import eager_stance
 from functx._torch.wrappers import whole_batch
 
 
-def detect(problem: Problem, hessian: bool) -> csr_array:
-    """The pattern of the problem's Jacobian, or of its Hessian."""
+def detect(problem: Problem, hessian: bool) -> tuple[csr_array, list[str]]:
+    """The pattern of the problem's Jacobian or Hessian, and what had to count as dense."""
     tracer = Tracer()
     found: list[csr_array] = []
 
@@ -43,7 +36,7 @@ def detect(problem: Problem, hessian: bool) -> csr_array:
     # torch.func wraps what is needed there. Elsewhere plain autograd takes more kinds of Function.
     wrapped = in_transform() or torch.is_inference_mode_enabled()
     try:
-        with eager_stance(), unwatched(), outside_inference_mode(), explaining_torch_checkpoint():
+        with eager_stance(), unwatched(), outside_inference_mode():
             x = _one_point(problem.x)
             if wrapped:
                 torch.func.vjp(trace, x)
@@ -52,12 +45,8 @@ def detect(problem: Problem, hessian: bool) -> csr_array:
                     trace(x.requires_grad_())
     except TooDenseError as error:
         raise ValueError("; ".join([str(error), *tracer.notes])) from None
-    for note in tracer.notes:
-        warnings.warn(note, stacklevel=_level_of_caller())
     (pattern,) = found
-    if hessian:
-        pattern = pattern + pattern.T
-    return pattern
+    return pattern + pattern.T if hessian else pattern, list(tracer.notes)
 
 
 def _one_point(x: Tensor) -> Tensor:
@@ -96,12 +85,3 @@ def _pattern(tracer: Tracer, problem: Problem, x: Tensor, hessian: bool) -> csr_
                 return tracer.graph.sets(labels.flatten()).T.tocsr()
     check_entries(shape[0] * shape[1])
     return csr_array(np.ones(shape, bool))
-
-
-def _level_of_caller() -> int:
-    """The `stacklevel` of the nearest frame outside functx and torch."""
-    ours = tuple(
-        str(Path(file).parents[up]) + os.sep for file, up in ((__file__, 2), (torch.__file__, 0))
-    )
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    return next((level for level, file in enumerate(files) if not file.startswith(ours)), 1)

@@ -19,8 +19,6 @@ from functx._sparse.elements.kept import BY_HANDLE, COMPILED_CHAINS
 from functx._sparse.elements.layout import Layout
 from functx._sparse.elements.reading import read
 from functx._sparse.plan import Plan
-from functx._torch.hooks import has_traced_hook
-from functx._torch.questions import can_read_graph
 from functx._torch.recording import Recorded
 
 
@@ -28,8 +26,6 @@ def by_elements_compiled(
     call: Recorded, plan: Plan, nnz: int, chunk_size: int | None, eps: float | None
 ) -> Tensor | None:
     """What `by_elements` gives, for a call that nothing batches or differentiates."""
-    if can_read_graph() or has_traced_hook():  # Only the front end sees if f has a hook.
-        return None
     y, x = call.end, call.start
     number = _chosen(y, x, plan.count, nnz, eps is not None).shape[0] - 1
     if number < 0:

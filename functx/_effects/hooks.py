@@ -9,6 +9,6 @@ from functx._torch.questions import can_read_graph
 def watch_for_hooks() -> Callable[[], bool]:
     """A function that says whether a hook may have been registered since this call."""
     if not can_read_graph():
-        return has_traced_hook
+        return lambda: can_read_graph() or has_traced_hook()  # A graph break loses track.
     before = hooks_so_far()
     return lambda: hooks_so_far() != before

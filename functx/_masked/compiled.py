@@ -9,13 +9,6 @@ from torch import Tensor
 
 from functx._core.products import Chunking
 from functx._masked.rows import stacked_rows
-from functx._torch.hooks import hooks_so_far
-
-
-@torch.compiler.allow_in_graph
-def hooks_in_graph() -> Tensor:
-    """`hooks_so_far()` in the back end, as the length of a tensor: a number would be frozen."""
-    return torch.empty(hooks_so_far(), 0)
 
 
 @torch.compiler.allow_in_graph
@@ -24,7 +17,7 @@ def rows_in_graph(
     rows: list[Tensor | None],
     inputs: list[Tensor],
     columns: list[Tensor | None],
-    hooks: Tensor,
+    hooked: bool,
     chunk_size: int | None,
 ) -> list[Tensor]:
     """`stacked_rows`, for the compiler."""
@@ -33,4 +26,4 @@ def rows_in_graph(
             "torch.compile has broken its graph between the forward and backward passes of "
             "masked_jacrev; wrap that call in torch.compiler.disable"
         )
-    return stacked_rows(outputs, rows, inputs, columns, len(hooks), Chunking(chunk_size))
+    return stacked_rows(outputs, rows, inputs, columns, hooked, Chunking(chunk_size))

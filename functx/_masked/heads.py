@@ -27,29 +27,14 @@ from functx._torch.graph import (
     results_of,
     saved,
 )
+from functx._torch.kinds import ACTIVATIONS, ARITHMETIC
 from functx._torch.questions import is_plain
 from functx._torch.running import is_traced
 
 MIN_WIDTH = 64  # A narrower head costs less than pruning it.
 _MOST_STEPS = 32  # They are shared out among a step's operands, as branches may join again.
 
-_ELEMENTWISE = {
-    *(
-        "Add",
-        "Sub",
-        "Rsub",
-        "Neg",
-        "Mul",
-        "Div",
-        "Reciprocal",
-        "Pow",
-        "ToCopy",
-        "Exp",
-        "Sin",
-        "Cos",
-    ),
-    *("Sigmoid", "LogSigmoid", "Tanh", "Relu", "LeakyRelu", "Elu", "Gelu", "Silu", "Softplus"),
-}
+_ELEMENTWISE = ARITHMETIC | ACTIVATIONS
 # Operations that only move entries: the function, and the names under which a node has the rest.
 _MOVES: dict[str, Any] = {
     "Select": (torch.select, "dim", "index"),

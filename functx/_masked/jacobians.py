@@ -13,12 +13,12 @@ from functx._core.eager import uncompiled
 from functx._core.modes import outside_inference_mode
 from functx._core.products import Chunking, check_jacobian_fits, stacked_products, unit_vectors
 from functx._core.pytree import Tree
+from functx._effects.hooks import watch_for_hooks
 from functx._masked.masks import Mask
 from functx._masked.positions import take
 from functx._masked.restricted import Request, Restricted
 from functx._masked.rows import stacked_rows
 from functx._portable import transformable
-from functx._torch.hooks import hooks_so_far
 from functx._torch.products import jvp_of_first
 from functx._torch.questions import can_read_graph
 from functx._torch.recording import record_all
@@ -108,23 +108,27 @@ def masked_jacfwd(
 
 
 def _by_rows(f: Restricted, args: tuple[Any, ...], chunking: Chunking) -> Tree:
-    hooks: list[Any] = []
+    seen: list[bool] = []
 
     def forward(leaves: list[Tensor], *args: Any) -> tuple[list[Tensor], list[Tensor]]:
         # Asked in here, since a graph break in `f` makes all of this function run eagerly.
-        hooks.append(hooks_so_far() if can_read_graph() else _compiled().hooks_in_graph())
-        return f(leaves, *args)
+        hooked, result = watch_for_hooks(), f(leaves, *args)
+        seen.extend([hooked(), can_read_graph()])
+        return result
 
     call = record_all(forward, [choice.leaf for choice in f.inputs], *args)
     shapes = [choice.shape for choice in f.outputs]
     selected = [y.new_empty(shape) for y, shape in zip(call.outputs, shapes, strict=True)]
     check_jacobian_fits(sum([math.prod(choice.shape) for choice in f.inputs]), selected)
     rows, columns = [[choice.positions for choice in side] for side in (f.outputs, f.inputs)]
-    job = call.ends, rows, call.starts, columns, hooks[0]
-    if isinstance(hooks[0], int):
+    hooked, is_eager = seen
+    job = call.ends, rows, call.starts, columns, hooked
+    if is_eager:
         found = uncompiled(stacked_rows)(*job, chunking)
     else:
-        found = _compiled().rows_in_graph(*job, chunking.size)
+        from functx._masked.compiled import rows_in_graph
+
+        found = rows_in_graph(*job, chunking.size)
     by_input = [_split(stacked, shapes) for stacked in found]
     return f.result(list(zip(*by_input, strict=True)), call.aux)
 
@@ -147,12 +151,6 @@ def _by_columns(f: Restricted, args: tuple[Any, ...], chunking: Chunking) -> Tre
         for columns in stacked_products(column, seeds, count, chunking)
     ]
     return f.result(blocks, last["aux"])
-
-
-def _compiled() -> Any:
-    from functx._masked import compiled
-
-    return compiled
 
 
 def _split(stacked: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:

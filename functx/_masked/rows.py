@@ -16,31 +16,9 @@ from functx._core.log import log_slow_path
 from functx._core.products import Chunking, pull_back, stacked_products
 from functx._masked.heads import MIN_WIDTH, Start, head_below, starts_below
 from functx._masked.positions import take
-from functx._torch.graph import RESHAPES, leaf_of, nodes_below, operation_of
-from functx._torch.hooks import hooks_so_far
+from functx._torch.graph import leaf_of, nodes_below, operation_of
+from functx._torch.kinds import OUT_OF_PLACE
 from functx._torch.wrappers import batch_levels
-
-# Backward steps that take a shared cotangent. Others may write an example's values into it.
-_SHARING = {
-    *(
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-        "Neg",
-        "Pow",
-        "Sum",
-        "Mean",
-        "Mm",
-        "Addmm",
-        "Bmm",
-        "Mv",
-        "ToCopy",
-    ),
-    *("Convolution", "Expand", "T", "Transpose", "Permute", "Select", "Slice", "Gather", "Cat"),
-    *("Stack", "Relu", "LeakyRelu", "Gelu", "Silu", "Softplus", "Tanh", "Sigmoid", "Exp", "Sin"),
-    *("Cos", *RESHAPES),
-}
 
 
 def stacked_rows(
@@ -48,7 +26,7 @@ def stacked_rows(
     rows: list[Tensor | None],
     inputs: list[Tensor],
     columns: list[Tensor | None],
-    hooks: int,
+    hooked: bool,
     chunking: Chunking,
 ) -> list[Tensor]:
     """For each input, its `columns` of the gradient of each of the outputs' `rows`, stacked.
@@ -58,10 +36,9 @@ def stacked_rows(
         rows: Flat positions in each output, or None for all.
         inputs: The other end.
         columns: Flat positions in each input, or None for all.
-        hooks: `hooks_so_far()` before the graph was made.
+        hooked: Whether the graph may hold a hook.
         chunking: How to cut the work.
     """
-    hooked = hooks_so_far() != hooks
     pruned = [_may_prune(y, own, hooked) for y, own in zip(outputs, rows, strict=True)]
     positions = [
         torch.arange(y.numel(), device=y.device) if own is None else own.flatten()
@@ -120,4 +97,4 @@ def _limit_sharing(outputs: Sequence[Tensor], roots: Sequence[Node | None]) -> N
 
 
 def _shares(node: Node) -> bool:
-    return operation_of(node) in _SHARING or leaf_of(node) is not None
+    return operation_of(node) in OUT_OF_PLACE or leaf_of(node) is not None

@@ -10,6 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from functx._torch.intercepting import unwatched
+from functx._torch.kinds import PRODUCTS, RESHAPES
 from functx._torch.running import outside_transforms
 
 
@@ -55,10 +56,6 @@ def operation_of(node: Node) -> str:
     return name[:-1].removesuffix("Backward") if name[-1].isdigit() else name
 
 
-# Operations whose result holds the entries of their operand, in the same flat order.
-RESHAPES = {"Alias", "Clone", "ReshapeAlias", "Squeeze", "UnsafeView", "Unsqueeze", "View"}
-
-
 def is_reshape(node: Node) -> bool:
     """Whether `node` is of one of `RESHAPES`, or of an `expand` that repeats nothing."""
     if (operation := operation_of(node)) != "Expand":
@@ -75,21 +72,12 @@ class MatrixProduct(NamedTuple):
     scale: float
 
 
-_OPERANDS = {
-    "MmBackward0": (0, "self", "mat2"),
-    "BmmBackward0": (0, "self", "mat2"),
-    "MvBackward0": (0, "self", "vec"),
-    "AddmmBackward0": (1, "mat1", "mat2"),
-    "AddmvBackward0": (1, "mat", "vec"),
-}
-
-
 def matrix_product(node: Node) -> MatrixProduct | None:
     """The product that `node` differentiates, if any.
 
     `F.linear`, `@` and `einsum` end in one, unless they multiply two vectors or sum over one term.
     """
-    if (operands := _OPERANDS.get(node.name())) is None:
+    if (operands := PRODUCTS.get(operation_of(node))) is None:
         return None
     return MatrixProduct(*operands, saved(node, "alpha") if operands[0] else 1)
 

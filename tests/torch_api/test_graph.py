@@ -3,6 +3,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
+from functx._torch import kinds
 from functx._torch.graph import is_reshape, operation_of, result_shape, saved
 from functx._torch.kernels import is_left_aligned, pack_padded, pad_packed
 
@@ -44,3 +45,10 @@ def test_stock_code_calls_these_kernels():
         nn.utils.parametrizations.weight_norm(nn.Linear(4, 2))(x)
     assert torch._weight_norm in seen
     assert seen >= {is_left_aligned, pack_padded, pad_packed}
+
+
+def test_every_kind_names_nodes_of_torch():
+    nodes = {name.rstrip("0123456789") for name in dir(torch._C._functions)}
+    tables = [table for name, table in vars(kinds).items() if name.isupper()]
+    unknown = {name for table in tables for name in table if f"{name}Backward" not in nodes}
+    assert unknown == {torch.ones(1).copy_(torch.ones(1, requires_grad=True)).grad_fn.name()}

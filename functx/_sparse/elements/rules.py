@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from functx._sparse.elements.axes import Axis, Shape, shared_axes
-from functx._torch.graph import RESHAPES
+from functx._torch import kinds
 
 
 class Move(NamedTuple):
@@ -92,33 +92,23 @@ Rule: TypeAlias = Callable[..., Link]
 RULES: dict[str, tuple[Rule, list[str]]] = {}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
-    """Register a rule for the nodes in `names`."""
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register a rule for the nodes in `names`, each of which may hold several."""
 
     def register(function: Rule) -> Rule:
         arguments = list(inspect.signature(function).parameters)[1:]
-        RULES.update(dict.fromkeys(names.split(), (function, arguments)))
+        RULES.update(dict.fromkeys(" ".join(names).split(), (function, arguments)))
         return function
 
     return register
 
 
-@rule(" ".join(RESHAPES))
+@rule(*kinds.RESHAPES)
 def _reshape(site: Site) -> Link:
     return site.same()
 
 
-@rule("""
-    Abs Acos Acosh Addcdiv Addcmul Asin Asinh Atan Atan2 Atanh Ceil Celu Clamp ClampMax ClampMin
-    Copysign Cos Cosh Deg2Rad Digamma Div Elu EluBackward Erf Erfc Erfinv Exp Exp2 Expm1
-    Floor Fmax Fmin Fmod Frac Gelu GeluBackward Hardshrink Hardsigmoid Hardswish Hardtanh
-    HardtanhBackward HuberLoss HuberLossBackward Hypot LeakyRelu LeakyReluBackward Lerp Lgamma Log
-    Log10 Log1P Log2 LogSigmoid LogSigmoidBackward Logaddexp Logit MaskedFill Maximum Minimum Mish
-    MseLoss MseLossBackward Mul NanToNum Polygamma Pow Rad2Deg Reciprocal Relu Remainder Repeat
-    Round Rsqrt Rsub Sgn Sigmoid SigmoidBackward Sign Silu Sin Sinc Sinh SmoothL1Loss
-    SmoothL1LossBackward Softplus SoftplusBackward Softshrink Sqrt Tan Tanh TanhBackward Threshold
-    ThresholdBackward ToCopy Tril Triu Trunc Where Xlogy torch::autograd::CopyBackwards
-""")
+@rule(*kinds.ELEMENTWISE - {"Add", "Sub", "Neg"}, *kinds.LOSSES, "Repeat")
 def _elementwise(site: Site) -> Link:
     return site.mixing((), ())
 
@@ -137,18 +127,14 @@ def _sum_of_terms(site: Site, alpha: float | None) -> Link:
     return site.same(-1 if site.name == "Neg" or (site.name == "Sub" and site.input) else 1)
 
 
-@rule("""
-    Amax Amin Cumprod Cumsum LinalgCross LinalgVectorNorm LogSoftmax LogSoftmaxBackwardData
-    Logcumsumexp Logsumexp Max Mean Min Nansum Norm Prod Softmax SoftmaxBackwardData Sort Std
-    StdMean Sum Topk Var VarMean
-""")
+@rule(*kinds.ALONG_DIMS)
 def _along_dims(site: Site, dim: int | tuple[int, ...] | None) -> Link:
     if dim is None or dim == ():
         return Link([])
     return site.along(dim if isinstance(dim, tuple) else [dim])
 
 
-@rule("Permute Transpose T")
+@rule(*kinds.TRANSPOSES)
 def _transpose(site: Site, dims: tuple[int, ...] | None, dim0: int | None, dim1: int) -> Link:
     order = list(range(len(site.source)))
     if dims is not None:
@@ -167,7 +153,7 @@ def _diagonal(site: Site, dim1: int, dim2: int) -> Link:
     return site.mixing([dim1, dim2], [-1])
 
 
-@rule("Mm Bmm Addmm Baddbmm Mv Addmv")
+@rule(*kinds.PRODUCTS, "Baddbmm")
 def _matrix_product(site: Site) -> Link:
     factor = site.input - ("add" in site.name.lower())  # -1 for the term that is added
     if factor < 0:
@@ -177,16 +163,13 @@ def _matrix_product(site: Site) -> Link:
     return site.along([-2 if factor else -1])
 
 
-@rule("""
-    LinalgCholeskyEx LinalgDet LinalgEigh LinalgInvEx LinalgLu LinalgLuFactorEx LinalgMatrixExp
-    LinalgQr LinalgSlogdet LinalgSvd LuUnpack
-""")
+@rule(*kinds.DECOMPOSITIONS)
 def _of_each_matrix(site: Site) -> Link:
     batch = min(len(site.source) - 2, len(site.result))
     return site.keeping([(dim, dim) for dim in range(batch)])
 
 
-@rule("CholeskySolve LinalgLuSolve LinalgSolveEx LinalgSolveTriangular")
+@rule(*kinds.SOLVES)
 def _solve(site: Site, A: Saved | None) -> Link:
     if site.name == "LinalgSolveEx" and A and len(site.result) < len(A.shape):  # of vectors
         return site.mixing([-1], [-1] if site.input else [-2, -1])

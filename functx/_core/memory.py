@@ -2,11 +2,8 @@
 
 import ctypes
 import mmap
-import os
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,36 +11,14 @@ from torch import Tensor
 from functx._torch.questions import examples_of
 from functx._torch.running import is_traced
 
-_DEFAULT_BYTES = 2**40  # assumed where the system does not say
 _HUGE_PAGE = 2**21
 
 
-def _physical_bytes() -> int:
-    if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, then the total memory
-        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
-        return status[1] or _DEFAULT_BYTES
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (ValueError, OSError):
-        return _DEFAULT_BYTES
+@cache
+def _host_bytes() -> int:
+    import psutil
 
-
-def _cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
-    """The memory limits of the process's control group and those above it, which SLURM nests."""
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            name = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1, or 2
-            top, own = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                with suppress(OSError, ValueError):  # no such file, or "max"
-                    yield int((top / folder / name).read_text())
-
-
-_HOST_BYTES = min([_physical_bytes(), *_cgroup_limits()])
+    return psutil.virtual_memory().total
 
 
 def memory_bytes(device: torch.device) -> int:
@@ -52,7 +27,7 @@ def memory_bytes(device: torch.device) -> int:
         return 2**63 - 1
     if device.type in ("cuda", "xpu"):
         return torch.get_device_module(device).get_device_properties(device).total_memory
-    return _HOST_BYTES  # which MPS shares
+    return _host_bytes()  # which MPS shares
 
 
 def _in_gib(count: int) -> str:

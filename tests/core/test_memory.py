@@ -1,49 +1,11 @@
-import ctypes
 import re
-import struct
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from functx import params_of, per_sample_jacrev, segment_reduce, unfold, unique
 from functx._core import memory
-
-
-@pytest.mark.parametrize(
-    ("listed", "files"),
-    [
-        ("0::/slurm/job/step", {"slurm/job/memory.max": "500", "slurm/job/step/memory.max": "max"}),
-        ("0::/outside/the/container", {"memory.max": "500"}),
-        (
-            "5:cpu:/other\n4:memory:/slurm/job\n0::/",
-            {
-                "memory/slurm/memory.limit_in_bytes": "900",
-                "memory/slurm/job/memory.limit_in_bytes": "500",
-                "memory/other/memory.limit_in_bytes": "1",
-            },
-        ),
-    ],
-)
-def test_the_limit_of_a_nested_control_group(tmp_path, listed, files):
-    assert list(memory._cgroup_limits(tmp_path)) == []
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {**files, "proc/self/cgroup": listed}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert min(memory._cgroup_limits(tmp_path)) == 500
-
-
-def test_windows_is_asked_for_its_memory(monkeypatch):
-    def fill(status):  # dwLength and dwMemoryLoad, then ullTotalPhys and six more
-        assert struct.unpack("II7Q", status)[0] == ctypes.sizeof(status)
-        struct.pack_into("IIQ", status, 0, 64, 35, 2**34)
-
-    windll = SimpleNamespace(kernel32=SimpleNamespace(GlobalMemoryStatusEx=fill))
-    monkeypatch.setattr(ctypes, "windll", windll, raising=False)
-    monkeypatch.setattr(memory, "sys", SimpleNamespace(platform="win32"))
-    assert memory._physical_bytes() == 2**34
 
 
 def test_the_check_counts_each_example_of_a_vmap():

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from functx._core import pytree
 from functx._core.checks import as_int, describe
-from functx._core.foreign_checkpoint import explaining_torch_checkpoint
 from functx._core.pytree import Tree
 
 Argnums: TypeAlias = int | Sequence[int]
@@ -96,8 +95,7 @@ class FlatFunction:
         filled = list(args or self.args)
         for at, tree in zip(self.positions, pytree.unflatten(self.skeleton, leaves), strict=True):
             filled[at] = tree
-        with explaining_torch_checkpoint():
-            output, aux = split_aux(self.f(*filled, **self.kwargs), self.has_aux)
+        output, aux = split_aux(self.f(*filled, **self.kwargs), self.has_aux)
         if not self.has_aux:
             return output, []
         tensors, self._join_aux = split_tensors(aux)

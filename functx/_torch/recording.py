@@ -31,7 +31,9 @@ def record_all(
     also forbids `f` to write to a tensor that is not differentiated, such as a module's buffer.
     """
     no_hooks = torch.autograd.graph.disable_saved_tensors_hooks(
-        "torch.func's transforms do not support saved tensor hooks"
+        "torch.func's transforms do not support saved tensor hooks; in place of "
+        "torch.utils.checkpoint write functx.checkpoint(block)(x), or for a transformers model "
+        "call gradient_checkpointing_disable()"
     )
     with no_hooks, eager_transforms.grad_increment_nesting() as level, torch.enable_grad():
         with eager_transforms.enable_inplace_requires_grad(True):

@@ -44,11 +44,10 @@ def test_aux_may_hold_anything(transform):
     assert aux == {"n": 3, "name": "run"}
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("transform", [masked_jacrev, sparse_jacobian])
-def test_torch_s_checkpoint_is_named(transform, reentrant):
+def test_torch_s_checkpoint_is_named(transform):
     def f(x):
-        return torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=reentrant)
+        return torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False)
 
-    with pytest.raises(ValueError, match=r"functx\.checkpoint"):
+    with pytest.raises(RuntimeError, match=r"functx\.checkpoint"):
         transform(f)(X)

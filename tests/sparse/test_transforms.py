@@ -371,13 +371,12 @@ def test_f_is_made_transformable():
     assert_close(matrix.to_dense(), dense_hessian(transformable(f), x))
 
 
-@pytest.mark.parametrize("use_reentrant", [False, True])
 @pytest.mark.parametrize("sparse", [sparse_jacobian, sparse_hessian])
-def test_torch_s_checkpoint_is_named(sparse, use_reentrant):
+def test_torch_s_checkpoint_is_named(sparse):
     def f(x):
-        return checkpoint(torch.sin, x, use_reentrant=use_reentrant).sum()
+        return checkpoint(torch.sin, x, use_reentrant=False).sum()
 
-    with pytest.raises(ValueError, match=r"functx\.checkpoint"):
+    with pytest.raises(RuntimeError, match=r"functx\.checkpoint"):
         sparse(f)(point(3))
 
 

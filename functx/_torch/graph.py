@@ -31,6 +31,16 @@ def nodes_below(
                 pending += [source for source, _ in node.next_functions]
 
 
+def nodes_so_far() -> int:
+    """How many nodes this thread has made. Only their numbers tell which belong to one call."""
+    return torch.autograd._get_sequence_nr()
+
+
+def made_since(node: Node, count: int) -> bool:
+    """Whether `node` is of an operation that ran after `nodes_so_far()` was `count`."""
+    return leaf_of(node) is None and node._sequence_nr() >= count
+
+
 def saved(node: Node, name: str) -> Any:
     """The argument `name` of the operation that `node` differentiates.
 

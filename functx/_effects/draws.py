@@ -39,16 +39,19 @@ class Draw(NamedTuple):
         return self.generator or self.device
 
 
-def watching_draws(notice: Callable[[Draw], None]) -> AbstractContextManager[None]:
+def _run(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
+
+
+def watching_draws(
+    notice: Callable[[Draw], None], run: Handler = _run
+) -> AbstractContextManager[None]:
     """Call `notice` before each draw in the block. If it raises, nothing is drawn.
 
     Under `vmap(randomness="error")`, torch raises first. Repeated draws are not noticed.
+    `run` is handed every operator, as by `intercepting`, at less cost than a second mode.
     """
-    return intercepting(_Listener(notice=notice))
-
-
-def _run(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return op(*args, **kwargs)
+    return intercepting(_Listener(notice, None, run))
 
 
 class Draws:
@@ -63,10 +66,7 @@ class Draws:
 
     @contextmanager
     def repeating(self, run: Handler = _run) -> Iterator[list[Draw]]:
-        """One such block. The list gains each of its draws.
-
-        `run` is handed every operator, as by `intercepting`, at less cost than a second mode.
-        """
+        """One such block. The list gains each of its draws. `run` is as in `watching_draws`."""
         made: list[Draw] = []
         with intercepting(_Listener(made.append, self._states, run)):
             yield made

@@ -1,11 +1,15 @@
 """What a rule is, when it applies, and the table of all rules.
 
 A rule spells one of torch's operators in others, whose derivatives are right under every stack of
-transforms. It takes the operator's arguments, and comes in two kinds:
+transforms. It takes the operator's arguments, by position wherever the schema allows and with
+Python's own numbers, however the call was spelled. It comes in three kinds:
 
 - `@replaces`: the rule is run in place of the operator.
 - `@differentiates`: the operator still gives the values, the shape, the dtype and the errors. Only
   the rule's derivatives are used. It runs in at least float32.
+- `@surrounds`: the rule is also handed the operator, to call as it sees fit.
+
+An operator may have several rules. The first that applies is run, and the latest is asked first.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +24,7 @@ from functx._core.dtypes import accumulation_dtype, cast, is_inexact
 from functx._core.modes import full_precision
 from functx._torch.questions import anywhere, can_read_values, may_be_differentiated
 from functx._torch.running import in_forward_ad, in_transform
+from functx._torch.signatures import Signature, signature_of
 from functx._torch.spellings import body_of, spellings
 from functx._torch.wrappers import derivatives_of, is_batched
 
@@ -66,6 +71,9 @@ class Rule(NamedTuple):
     run: Function  # takes the spelling, and then its arguments
     when: When
     only: Callable[..., bool] | None  # Of the arguments. Other calls are torch's to run or refuse.
+    sparse: bool  # whether it takes other tensors than dense ones
+    signature: Signature
+    otherwise: "Rule | None"
 
 
 RULES: dict[Any, Rule] = {}
@@ -90,23 +98,39 @@ def differentiates(
     return partial(_register, _differentiated, operators, when, only)
 
 
+def surrounds(
+    *operators: str | Function,
+    when: When,
+    only: Callable[..., bool] | None = None,
+    sparse: bool = False,
+) -> Callable[[_F], _F]:
+    """Hand each call of `operators` to the decorated function: the spelling, then its arguments."""
+    return partial(_register, None, operators, when, only, sparse=sparse)
+
+
 def looks_inside(*functions: Function, when: When) -> None:
     """Have the rules reach the operators that these Python functions of torch call."""
     BODIES.update({func: (body_of(func), when) for func in functions})
 
 
 def _register(
-    kind: Function, operators: Sequence[str | Function], when: When, only: Any, function: _F
+    kind: Function | None,
+    operators: Sequence[str | Function],
+    when: When,
+    only: Any,
+    function: _F,
+    sparse: bool = False,
 ) -> _F:
-    name = function.__name__.lstrip("_")
-    rule = Rule(name, partial(kind, function), when, only)
+    name, run = function.__name__.lstrip("_"), partial(kind, function) if kind else function
+
+    def add(funcs: Sequence[Function], run: Function) -> None:
+        for func in dict.fromkeys(funcs):
+            RULES[func] = Rule(name, run, when, only, sparse, signature_of(func), RULES.get(func))
+
     for operator in operators:
-        if not isinstance(operator, str):
-            RULES[operator] = rule
-            continue
-        RULES.update(dict.fromkeys(spellings(operator), rule))
-        in_place = rule._replace(run=partial(_in_place, rule.run))
-        RULES.update(dict.fromkeys(spellings(f"{operator}_"), in_place))
+        add(spellings(operator) if isinstance(operator, str) else [operator], run)
+        if isinstance(operator, str) and kind is not None:
+            add(spellings(f"{operator}_"), partial(_in_place, run))
     return function
 
 

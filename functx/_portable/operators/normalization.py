@@ -60,25 +60,20 @@ def _layer_norm(
     return cast(output, input.dtype)
 
 
-def _uses_own_statistics(*args: Any, **kwargs: Any) -> bool:
+def _uses_own_statistics(*args: Any) -> bool:
     """The kernels below differ in their arguments. In each, the first boolean says so, if any."""
-    named = [x for name, x in kwargs.items() if name != "cudnn_enabled"]
-    return [*(x for x in (*args, *named) if isinstance(x, bool)), True][0]
+    return [*(x for x in args if isinstance(x, bool)), True][0]
 
 
-def _by_channel(
-    dims: list[int], input: Tensor, weight: Any, bias: Any, *args: Any, **kwargs: Any
-) -> Tensor:
-    eps = kwargs.get("eps", kwargs.get("epsilon"))
-    if eps is None:
-        eps = [x for x in args if not isinstance(x, bool)][-1]
+def _by_channel(dims: list[int], input: Tensor, weight: Any, bias: Any, *args: Any) -> Tensor:
+    eps = [x for x in args if not isinstance(x, bool)][-1]
     x, shape = _standardized(input, [*dims, *range(2, input.ndim)], eps), [1] * (input.ndim - 2)
     return _affine(x, *[None if p is None else p.reshape(-1, *shape) for p in (weight, bias)])
 
 
 @differentiates("instance_norm", when=differentiated, only=_uses_own_statistics)
-def _instance_norm(*args: Any, **kwargs: Any) -> Tensor:
-    return _by_channel([], *args, **kwargs)
+def _instance_norm(*args: Any) -> Tensor:
+    return _by_channel([], *args)
 
 
 @differentiates(
@@ -87,5 +82,5 @@ def _instance_norm(*args: Any, **kwargs: Any) -> Tensor:
     when=differentiated,
     only=_uses_own_statistics,
 )
-def _batch_norm(*args: Any, **kwargs: Any) -> Tensor:
-    return _by_channel([0], *args, **kwargs)
+def _batch_norm(*args: Any) -> Tensor:
+    return _by_channel([0], *args)

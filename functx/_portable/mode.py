@@ -73,3 +73,7 @@ class PortableKernels(TorchFunctionMode):
         for follower in self.followers.values():
             run = partial(follower.run, run)
         return run(func, args, kwargs)
+
+    def again(self) -> "PortableKernels":
+        """The mode for a checkpoint to run a part of `f` in again, under transforms of its own."""
+        return PortableKernels()

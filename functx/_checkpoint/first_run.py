@@ -9,18 +9,21 @@ from torch.autograd import grad
 from torch.func import debug_unwrap
 from torch.nn.parameter import is_lazy
 
-from functx._checkpoint.runs import QUERIES, SHAPE_QUERIES, Read, Run, as_written
 from functx._core.checks import describe
 from functx._effects.draws import Draws
+from functx._effects.reads import QUERIES, SHAPE_QUERIES, Read, Reads
 from functx._effects.writes import written_by_operator
 from functx._torch.calls import Calls, tensors_in, unseen
 from functx._torch.intercepting import handlers
 from functx._torch.operators import Operator, name_of
 from functx._torch.running import is_traced, running_transforms
+from functx._torch.settings import as_written
 from functx._torch.substituting import (
+    ENDED,
     address_of,
     are_of_vmap,
     batched_like,
+    level_of,
     substitute_of,
     unwrappings,
 )
@@ -30,7 +33,7 @@ from functx._torch.wrappers import derivatives_of, is_batched, storage_id
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
-class FirstRun(Run):
+class FirstRun(Reads):
     """Runs `f(*args, **kwargs)`.
 
     Attributes:
@@ -82,14 +85,14 @@ class FirstRun(Run):
 
     def _made(self, x: Tensor) -> bool:
         """Whether `x` is a result of this run, or a transform's wrapper of one."""
-        if address_of(debug_unwrap(x)) in self.made:
-            return True
-        return any(address_of(layer) in self._rewrapped for layer in unwrappings(x))
+        return self.has_made(x) or any(address_of(y) in self._rewrapped for y in unwrappings(x))
 
     def _read_of(self, original: Tensor, given: Tensor, is_argument: bool = False) -> Read:
         if (address := address_of(original)) not in self.outside:
             read = Read(weakref.ref(original), given.shape, given.requires_grad, is_argument)
-            self.outside[address], self.inputs[read] = read, given
+            # A checkpoint inside this one passes `given` on, in place of the original.
+            self.outside[address] = self.outside[address_of(given)] = read
+            self.inputs[read] = given
             self._originals.append(original)
             self._plain.setdefault(address_of(debug_unwrap(given)), read)
             self._sharing.setdefault(storage_id(given), []).append(read)
@@ -125,14 +128,18 @@ class FirstRun(Run):
             return
         substitute = substitute_of(x)  # An enclosing checkpoint may be in its second run.
         with unseen():
-            wrappers, given = self.peel(substitute)
-            read = self._read_of(unwrappings(x)[len(wrappers)], given)
+            wrappers, given = self.peel(substitute, func)
+            read = self._read_of(given if substitute is x else self._under(x, wrappers), given)
         if read.first_use is None and func not in QUERIES:
             read.first_use = func
         if not (read.is_argument or are_of_vmap(wrappers)):
             self._pinned.add(read)
         if func == _SET_DATA:
             self._save(read)
+
+    def _under(self, x: Tensor, wrappers: list[Tensor]) -> Tensor:
+        """What `x` holds inside wrappers like those of its substitute, and any that ended."""
+        return [y for y in unwrappings(x) if level_of(y) != ENDED][len(wrappers)]
 
     def _operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._in_call and name_of(op) != "aten::lift_fresh":

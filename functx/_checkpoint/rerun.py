@@ -16,14 +16,16 @@ from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 
 from functx._checkpoint.first_run import FirstRun
-from functx._checkpoint.runs import QUERIES, SHAPE_QUERIES, Read, Run, as_written
 from functx._core.checks import describe
 from functx._effects.draws import Draw
+from functx._effects.journal import Journal
+from functx._effects.reads import QUERIES, SHAPE_QUERIES, Read, Reads
 from functx._portable import PortableKernels
 from functx._torch.calls import Calls, function_modes, map_tensors, tensors_in, under_only, unseen
-from functx._torch.modules import before_each_module, buffer_table
+from functx._torch.modules import before_each_module
 from functx._torch.operators import Operator
 from functx._torch.running import in_transform
+from functx._torch.settings import as_written
 from functx._torch.substituting import address_of, are_of_vmap, batched_like
 from functx._torch.trees import torch_pytree
 from functx._torch.wrappers import is_batched, is_recorded, version_of
@@ -83,7 +85,7 @@ class Rerun:
                 )
 
 
-class _SecondRun(Run):
+class _SecondRun(Reads):
     """Hands each call the `given` tensors in place of those that the first run read."""
 
     def __init__(self, given: dict[Read, Tensor], verdicts: list[bool]) -> None:
@@ -119,13 +121,10 @@ class _SecondRun(Run):
         self.made.update([address_of(y) for y in tensors_in(result)])
         return result
 
-    def has_made(self, x: Tensor) -> bool:
-        return address_of(debug_unwrap(x)) in self.made
-
     def _substitute(self, func: Any, x: Tensor) -> Tensor:
         if self.has_made(x):
             return x
-        wrappers, outside = self.peel(x)
+        wrappers, outside = self.peel(x, func)
         address = address_of(outside)
         if address not in self._met:
             self._met[address], self.outside[address] = outside, self._match(outside, func)
@@ -203,20 +202,12 @@ def _autocasting(settings: list[tuple[str, torch.dtype, bool]]) -> Iterator[None
 @contextmanager
 def _discarding_assignments(f: Callable[..., Any], run: _SecondRun) -> Iterator[None]:
     """Undo each `module.name = tensor` of the second run, and none of another thread."""
-    tables: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
-
-    def remember(module: nn.Module) -> None:
-        for table in (vars(module), buffer_table(module)):
-            tables.setdefault(id(table), (table, dict(table)))
-
+    journal = Journal(run.has_made)
     if isinstance(owner := getattr(f, "__self__", None), nn.Module):
-        remember(owner)
+        journal.before_module(owner)
     try:
-        with before_each_module(remember):
+        with before_each_module(journal.before_module):
             yield
     finally:
         with unseen():
-            for table, old in tables.values():
-                for name, x in list(table.items()):
-                    if x is not old.get(name, x) and isinstance(x, Tensor) and run.has_made(x):
-                        table[name] = old[name]
+            journal.undo()

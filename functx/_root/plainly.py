@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.func import debug_unwrap
 from torch.utils.weak import WeakIdKeyDictionary
 
-from functx._torch.calls import Calls, map_tensors
-from functx._torch.running import in_transform, running_transforms
-from functx._torch.substituting import are_of_vmap, batched_like, level_of, unwrappings
+from functx._effects.reads import peel, substituting
+from functx._torch.calls import Calls
+from functx._torch.running import in_transform
+from functx._torch.substituting import are_of_vmap, batched_like, level_of
 from functx._torch.wrappers import whole_batch
 
 BATCHED_CLOSURE = (
@@ -68,7 +69,7 @@ class Closure:
                 self._tracked[x] = True
             return x
 
-        return _substituting(note)
+        return substituting(note)
 
     @contextmanager
     def detached(self, grad_mode: bool) -> Iterator[None]:
@@ -78,7 +79,7 @@ class Closure:
                 yield
                 return
             try:
-                with _substituting(self._untracked):
+                with substituting(self._untracked):
                     yield
             except RuntimeError as error:
                 if self._wrapped:
@@ -89,26 +90,11 @@ class Closure:
                 raise
 
     def _untracked(self, x: Tensor) -> Tensor:
-        """`x`, with a plain tensor for the one from outside that it is, or that a `vmap` maps.
-
-        A transform that starts here counts its levels from 1 again. So a wrapper is from outside if
-        it was noted, or if no running transform can have made it.
-        """
-        layers, depth = unwrappings(x), len(running_transforms())
-        for at, layer in enumerate(layers):
-            if layer in self._tracked or level_of(layer) > depth:
-                plain = whole_batch(layer)
-                if plain.ndim > layer.ndim:
-                    raise ValueError(BATCHED_CLOSURE)
-                return batched_like(layers[:at], plain)
-            if not are_of_vmap([layer]):
-                break
-            depth = level_of(layer) - 1
-        return x
-
-
-def _substituting(substitute: Callable[[Tensor], Tensor]) -> Calls:
-    def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return func(*map_tensors(substitute, args), **map_tensors(substitute, kwargs))
-
-    return Calls(call)
+        """`x`, with a plain tensor for the one from outside that it is, or that a `vmap` maps."""
+        wrappers, outside = peel(x, 0, self._tracked.__contains__)
+        if not (are_of_vmap(wrappers) and (outside in self._tracked or level_of(outside) > 0)):
+            return x
+        plain = whole_batch(outside)
+        if plain.ndim > outside.ndim:
+            raise ValueError(BATCHED_CLOSURE)
+        return batched_like(wrappers, plain)

@@ -41,6 +41,16 @@ def eager_stance() -> Iterator[None]:
 
 
 @contextmanager
+def as_written() -> Iterator[None]:
+    """Run uncompiled, and all in this thread, so that each run numbers its nodes in one order.
+
+    A device would give a backward pass inside `f` to a thread of its own.
+    """
+    with eager_stance(), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@contextmanager
 def ignoring_warning(pattern: str) -> Iterator[None]:
     """Ignore warnings that start with `pattern`, by adding one filter and removing just that."""
     filters: list[object] = warnings.filters  # type: ignore[assignment]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -13,14 +14,16 @@ from functx._core.eager import uncompiled
 from functx._core.modes import outside_inference_mode
 from functx._core.products import Chunking, check_jacobian_fits, stacked_products, unit_vectors
 from functx._core.pytree import Tree
+from functx._core.zeros import with_structural_zeros
 from functx._effects.hooks import watch_for_hooks
+from functx._masked.dropped import kept_and_totals, mended, refusing_nan
 from functx._masked.masks import Mask
-from functx._masked.positions import take
 from functx._masked.restricted import Request, Restricted
 from functx._masked.rows import stacked_rows
 from functx._portable import transformable
+from functx._torch.graph import nodes_so_far
 from functx._torch.products import jvp_of_first
-from functx._torch.questions import can_read_graph
+from functx._torch.questions import can_read_graph, can_read_values
 from functx._torch.recording import record_all
 
 
@@ -38,7 +41,8 @@ def masked_jacrev(
     """Chosen rows of the Jacobian of `f`, at the cost of those rows alone.
 
     The plain spelling is `jacrev(lambda *args: f(*args)[..., mask], argnums)`, with the result
-    indexed by `[..., input_mask]`. The same call works alone and under any number of `vmap`s.
+    indexed by `[..., input_mask]`. The same call works alone and under any number of `vmap`s. A NaN
+    or an infinite slope in an output or input that is dropped stays out of the result.
 
     Examples:
         >>> x = torch.tensor([1.0, 2.0, 3.0])
@@ -92,8 +96,7 @@ def masked_jacfwd(
     """Chosen columns of the Jacobian of `f`, at the cost of those columns alone.
 
     The plain spelling is `jacfwd(lambda *args: f(*args)[..., mask], argnums)`, with the result
-    indexed by `[..., input_mask]`. Unlike in reverse mode, a NaN in the derivative of an output
-    that is not selected stays out of the result.
+    indexed by `[..., input_mask]`.
 
     Examples:
         >>> f = lambda x: torch.stack([x.square().sum(), x.sqrt().sum()])
@@ -101,19 +104,20 @@ def masked_jacfwd(
         tensor([[ 4., -2.]])
 
     The arguments, result and errors are those of `masked_jacrev`, except that `chunk_size` counts
-    columns and `f` runs once for each chunk.
+    columns and `f` runs once for each chunk, or twice if a NaN shows.
     """
     chunking = Chunking(check_chunk_size(chunk_size), progress, "masked_jacfwd")
     return _transform(_by_columns, f, mask, argnums, input_mask, has_aux, chunking)
 
 
 def _by_rows(f: Restricted, args: tuple[Any, ...], chunking: Chunking) -> Tree:
-    seen: list[bool] = []
+    seen: list[Any] = []
 
     def forward(leaves: list[Tensor], *args: Any) -> tuple[list[Tensor], list[Tensor]]:
         # Asked in here, since a graph break in `f` makes all of this function run eagerly.
+        start = nodes_so_far() if can_read_graph() else None
         hooked, result = watch_for_hooks(), f(leaves, *args)
-        seen.extend([hooked(), can_read_graph()])
+        seen.extend([start, hooked()])
         return result
 
     call = record_all(forward, [choice.leaf for choice in f.inputs], *args)
@@ -121,15 +125,20 @@ def _by_rows(f: Restricted, args: tuple[Any, ...], chunking: Chunking) -> Tree:
     selected = [y.new_empty(shape) for y, shape in zip(call.outputs, shapes, strict=True)]
     check_jacobian_fits(sum([math.prod(choice.shape) for choice in f.inputs]), selected)
     rows, columns = [[choice.positions for choice in side] for side in (f.outputs, f.inputs)]
-    hooked, is_eager = seen
+    start, hooked = seen
     job = call.ends, rows, call.starts, columns, hooked
-    if is_eager:
-        found = uncompiled(stacked_rows)(*job, chunking)
-    else:
+    if start is None:
         from functx._masked.compiled import rows_in_graph
 
         found = rows_in_graph(*job, chunking.size)
-    by_input = [_split(stacked, shapes) for stacked in found]
+    else:
+        found = uncompiled(stacked_rows)(*job, chunking)
+    if start is not None and can_read_values():
+        again = partial(stacked_rows, *job, chunking, structural=True)
+        found = uncompiled(mended)(found, again, start, call.outputs)
+    elif f.drops_entries:
+        found = refusing_nan(found, call.outputs, rows)
+    by_input = [_split(stacked, shapes) for stacked in found[: len(columns)]]
     return f.result(list(zip(*by_input, strict=True)), call.aux)
 
 
@@ -139,16 +148,24 @@ def _by_columns(f: Restricted, args: tuple[Any, ...], chunking: Chunking) -> Tre
 
     def column(tangents: list[Tensor]) -> list[Tensor]:
         # A copy, since a dual tensor cannot be an expanded one, and `f` may write to it.
-        _, pushed, last["aux"] = jvp_of_first(f, ([x.clone() for x in primals], *args), tangents)
-        return [take(t, choice.positions) for t, choice in zip(pushed, f.outputs, strict=True)]
+        copies = [x.clone() for x in primals]
+        last["outputs"], pushed, last["aux"] = jvp_of_first(f, (copies, *args), tangents)
+        return kept_and_totals(pushed, [choice.positions for choice in f.outputs])
 
     seeds, count = unit_vectors(primals, [choice.positions for choice in f.inputs], shared=False)
+    found = stacked_products(column, seeds, count, chunking)
+    if can_read_values():
+        structural = with_structural_zeros(column, primals)
+        again = partial(stacked_products, structural, seeds, count, chunking)
+        found = uncompiled(mended)(found, again, nodes_so_far(), [])
+    elif f.drops_entries:
+        found = refusing_nan(found, last["outputs"], [choice.positions for choice in f.outputs])
     blocks = [
         [
             block.permute((*range(len(shape), block.ndim), *range(len(shape))))
             for block, shape in zip(_split(columns, shapes), shapes, strict=True)
         ]
-        for columns in stacked_products(column, seeds, count, chunking)
+        for columns in found[: len(f.outputs)]
     ]
     return f.result(blocks, last["aux"])
 

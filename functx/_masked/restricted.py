@@ -68,6 +68,11 @@ class Restricted:
         """What `mask` selected in each leaf that it kept, in the last call."""
         return self._last[0].choices
 
+    @property
+    def drops_entries(self) -> bool:
+        """Whether any mask is given."""
+        return self._mask is not None or any(own.positions is not None for own in self.inputs)
+
     def result(self, blocks: Sequence[Sequence[Tensor]], aux: Sequence[Tensor]) -> Tree:
         """What the user gets for `blocks`, which are by output leaf and then by input leaf."""
         return self._flat.with_aux(self._last[0].tree([self._tree(row) for row in blocks]), aux)

@@ -14,8 +14,9 @@ from torch.autograd.graph import GradientEdge, Node
 
 from functx._core.log import log_slow_path
 from functx._core.products import Chunking, pull_back, stacked_products
+from functx._core.zeros import with_structural_zeros
+from functx._masked.dropped import kept_and_totals
 from functx._masked.heads import MIN_WIDTH, Start, head_below, starts_below
-from functx._masked.positions import take
 from functx._torch.graph import leaf_of, nodes_below, operation_of
 from functx._torch.kinds import OUT_OF_PLACE
 from functx._torch.wrappers import batch_levels
@@ -28,8 +29,11 @@ def stacked_rows(
     columns: list[Tensor | None],
     hooked: bool,
     chunking: Chunking,
+    structural: bool = False,
 ) -> list[Tensor]:
     """For each input, its `columns` of the gradient of each of the outputs' `rows`, stacked.
+
+    The totals of `kept_and_totals` follow.
 
     Args:
         outputs: One end of the graph, as it was inside `vjp`.
@@ -38,8 +42,11 @@ def stacked_rows(
         columns: Flat positions in each input, or None for all.
         hooked: Whether the graph may hold a hook.
         chunking: How to cut the work.
+        structural: Whether to keep the zeros of the unit vectors structural.
     """
-    pruned = [_may_prune(y, own, hooked) for y, own in zip(outputs, rows, strict=True)]
+    pruned = [
+        not structural and _may_prune(*own, hooked) for own in zip(outputs, rows, strict=True)
+    ]
     positions = [
         torch.arange(y.numel(), device=y.device) if own is None else own.flatten()
         for y, own in zip(outputs, rows, strict=True)
@@ -64,9 +71,10 @@ def stacked_rows(
 
     def row(cotangents: list[Tensor]) -> list[Tensor]:
         gradients = pull_back(roots, inputs, cotangents, torch.is_grad_enabled())
-        return [take(*pair) for pair in zip(gradients, columns, strict=True)]
+        return kept_and_totals(gradients, columns)
 
-    return stacked_products(row, seeds, count, chunking, vectorize=chunking.size != 1)
+    product = with_structural_zeros(row, outputs) if structural else row
+    return stacked_products(product, seeds, count, chunking, vectorize=chunking.size != 1)
 
 
 def _may_prune(y: Tensor, rows: Tensor | None, hooked: bool) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
+from functx._torch.constants import only_inlined
 from functx._torch.intercepting import unwatched
 from functx._torch.kinds import PRODUCTS, RESHAPES
 from functx._torch.running import outside_transforms
@@ -31,6 +32,7 @@ def nodes_below(
                 pending += [source for source, _ in node.next_functions]
 
 
+@only_inlined
 def nodes_so_far() -> int:
     """How many nodes this thread has made. Only their numbers tell which belong to one call."""
     return torch.autograd._get_sequence_nr()

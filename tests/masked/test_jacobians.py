@@ -142,15 +142,6 @@ def test_job_5(masked):
     assert_close(jacobian(params_of(decoder), z[:5]), wanted[:5])
 
 
-def test_forward_mode_leaves_out_the_nan_of_another_row():
-    def f(x):
-        return torch.stack([x.square().sum(), x.sqrt().sum()])
-
-    x = torch.tensor([2.0, -1.0])
-    assert_close(masked_jacfwd(f, (0,))(x), torch.tensor([4.0, -2.0]))
-    assert_close(masked_jacrev(f, (0,))(x), torch.tensor([4.0, torch.nan]), equal_nan=True)
-
-
 @both
 def test_odd_inputs(masked):
     x = randn(4)

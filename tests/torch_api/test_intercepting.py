@@ -3,6 +3,8 @@
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from functx._torch.graph import made_since, nodes_so_far
+from functx._torch.hooks import intercept_this_step
 from functx._torch.intercepting import handlers, intercepting
 from functx._torch.operators import name_of, overload_with_generator
 from functx._torch.running import is_traced
@@ -59,3 +61,20 @@ def test_kernels_resolve_lazy_tensors_as_they_do_outside():
     assert [x.item() for x in seen] == [2 - 2j, -1]
     assert (scaled + 1).tolist() == [1, 1]
     assert torch._C._dispatch_tls_local_exclude_set() == before
+
+
+def test_a_prehook_can_intercept_one_step_and_the_sum_after_it():
+    x, seen = torch.ones(2, requires_grad=True), []
+
+    def handler(op, args, kwargs):
+        seen.append(op.overloadpacket.__name__.rstrip("_"))
+        return op(*args, **kwargs)
+
+    older = x.tanh()
+    start = nodes_so_far()
+    y = older.sin()
+    assert made_since(y.grad_fn, start) and not made_since(older.grad_fn, start)
+    y.grad_fn.register_prehook(lambda _: intercept_this_step(handler))
+    (y + older).sum().backward()
+    assert [name for name in seen if name != "detach"] == ["cos", "mul", "add"]
+    assert not handlers()

@@ -1,0 +1,204 @@
+"""Products with a Jacobian in which the zeros of the seed are structural, so that 0 × NaN is 0.
+
+A seed is 0 at the outputs or inputs that are not asked for, and torch multiplies those zeros by
+their slopes all the same. Not every 0 may absorb a NaN, though: `sqrt(x) ** 2` has slope 1 at 0,
+where its backward pass meets 0 × inf too. So an entry of a cotangent or tangent is *dead* only if
+no term leads to it from a nonzero entry of the seed. A dead entry is kept as +0.0 and a live zero
+as -0.0, so the mark follows every view and needs no memory.
+
+This runs each operator several times. Take the ordinary product first, and ask `is_spoiled`.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from functx._core.dtypes import accumulation_dtype, is_inexact
+from functx._torch.graph import made_since, nodes_below, nodes_so_far
+from functx._torch.hooks import intercept_this_step
+from functx._torch.intercepting import handlers, intercepting
+from functx._torch.operators import Operator, name_of, pure_form_of, written_arguments
+from functx._torch.running import in_forward_ad, outside_transforms
+from functx._torch.wrappers import layers, whole_batch
+
+_T = TypeVar("_T")
+
+# The memory of the tensors that come from a seed, in which a zero's sign is a mark.
+_MARKED: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+
+# Each entry of the result is a sum of products, with a factor from each operand.
+_PRODUCTS = {
+    f"aten::{name}"
+    for name in """
+        addmm bmm convolution convolution_backward div dot mm mul mv native_batch_norm_backward
+        native_group_norm_backward native_layer_norm_backward
+    """.split()  # noqa: SIM905
+}
+
+
+def is_spoiled(products: Sequence[Tensor]) -> bool:
+    """Whether any example of `products` holds a NaN or an infinity.
+
+    One seed's product tells for all: a slope that makes NaN of a 0 makes nothing else finite.
+    """
+    wholes = [whole_batch(x) for x in products]
+    with outside_transforms():
+        totals = [x.sum(dtype=accumulation_dtype(x.dtype)) for x in wholes]
+        return not math.isfinite(abs(sum([x.to(totals[0].device) for x in totals[1:]], totals[0])))
+
+
+def with_structural_zeros(
+    product: Callable[[list[Tensor]], _T], points: Sequence[Tensor]
+) -> Callable[[list[Tensor]], _T]:
+    """`product`, in which no NaN or infinity spreads from a zero of its seeds.
+
+    It is a vjp with cotangents of `points`, or a jvp with tangents of them.
+    """
+
+    def exact(seeds: list[Tensor]) -> _T:
+        seeds = [_as_seed(x) for x in seeds]
+        with nullcontext() if _marking in handlers() else intercepting(_marking):
+            if in_forward_ad():  # torch would fill in unmarked zeros for a seed's own tangent.
+                ones = [torch.where(x.new_zeros((), dtype=torch.bool), x, 1) for x in points]
+                seeds = [seed * one for seed, one in zip(seeds, ones, strict=True)]
+            with torch.autograd.set_multithreading_enabled(False):  # Each thread counts its nodes.
+                return product(seeds)
+
+    return exact
+
+
+def keep_zeros_structural(results: Sequence[Tensor | None], start: int) -> None:
+    """Have later backward passes from `results` do so too, in the nodes made since `start`."""
+    starts = {threading.get_ident(): start}  # A device's backward pass has a thread of its own.
+
+    def before(cotangents: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        starts.setdefault(threading.get_ident(), nodes_so_far())
+        if _marking not in handlers():
+            intercept_this_step(_marking)
+        return tuple([None if x is None else _as_live(x) for x in cotangents])
+
+    def after(gradients: Sequence[Tensor | None], _: Any) -> None:
+        keep_zeros_structural(gradients, starts[threading.get_ident()])
+
+    def is_new(node: Any) -> bool:
+        return made_since(node, start) and __name__ not in node.metadata
+
+    tensors = [x for x in results if x is not None]
+    views = [view for x in tensors for _, view in layers(x)]
+    roots = [x.grad_fn for x in [*views, *map(torch.func.debug_unwrap, tensors)]]
+    for node in list(filter(is_new, nodes_below(roots, through=is_new))):
+        node.metadata[__name__] = True  # type: ignore[index]
+        node.register_prehook(before)
+        node.register_hook(after)
+
+
+def _as_live(cotangent: Tensor) -> Tensor:
+    """The zeros of a cotangent from outside may be live. A product marks its tangent too."""
+    if not _is_inexact_tensor(cotangent) or _is_marked(torch.func.debug_unwrap(cotangent)):
+        return cotangent
+    return cotangent * _as_seed(torch.ones((), dtype=cotangent.dtype, device=cotangent.device))
+
+
+def _as_seed(x: Tensor) -> Tensor:
+    x = x + 0.0  # a copy, in which every zero is +0.0
+    _MARKED.add(torch.func.debug_unwrap(x).untyped_storage())
+    return x
+
+
+def _marking(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run `op`, and mark its results if an operand comes from a seed."""
+    operands = _inexact_tensors(args)
+    if not any(map(_is_marked, operands)) or torch.Tag.inplace_view in op.tags:
+        return op(*args, **kwargs)
+    written = written_arguments(op)
+    pure = pure_form_of(op) if written else op
+    if op.is_view and not any(x.is_complex() for x in operands):
+        return op(*args, **kwargs)
+    if op.is_view or pure is None or torch.Tag.nondeterministic_seeded in op.tags:
+        result = op(*args, **kwargs)
+        for y in _inexact_tensors([result]):
+            _mark(y)
+        return result
+
+    def on(stand_ins: list[Tensor]) -> list[Tensor]:
+        options = {name: value for name, value in kwargs.items() if name not in written}
+        return _inexact_tensors([pure(*_replaced(args, iter(stand_ins)), **options)])
+
+    name = name_of(pure)
+    bad = [
+        ~x.isfinite() | (x == 0) if name == "aten::div" and at == 1 else ~x.isfinite()
+        for at, x in enumerate(operands)
+    ]
+    tame = [x.masked_fill(own, 0.5) for x, own in zip(operands, bad, strict=True)]
+    # A NaN at the live entries, among finite factors, shows all that they reach.
+    traced = [
+        _at_live(x, math.nan) if _is_marked(x) else finite
+        for x, finite in zip(operands, tame, strict=True)
+    ]
+    live = [y != 0 for y in on(traced)]
+    mended: list[Tensor | None] = [None] * len(live)
+    if name in _PRODUCTS and (sum(map(_is_marked, operands)) > 1 or any(own.any() for own in bad)):
+        # A sum whose live terms have no bad factor stays the same when those factors change.
+        probes = [_probe(x, at) for at, x in enumerate(operands)]
+        changed = [torch.where(own, x * _large(x), x) for x, own in zip(probes, bad, strict=True)]
+        for at, (y, other, value) in enumerate(zip(on(probes), on(changed), on(tame), strict=True)):
+            live[at] &= y != 0
+            mended[at] = torch.where((y == other) & y.isfinite(), value, math.nan)
+    result = op(*args, **kwargs)
+    for y, own, spare in zip(_inexact_tensors([result]), live, mended, strict=True):
+        if spare is not None:
+            y.copy_(torch.where(y.isnan(), spare, y))
+        _mark(y)
+        y.masked_fill_(~own & (y.isnan() | (y == 0)), 0.0)
+    return result
+
+
+def _mark(y: Tensor) -> None:
+    """Count every entry of `y` as live."""
+    _MARKED.add(y.untyped_storage())
+    if not y.is_complex():
+        y.masked_fill_(y == 0, -0.0)
+
+
+def _is_marked(x: Tensor) -> bool:
+    return x.untyped_storage() in _MARKED
+
+
+def _at_live(x: Tensor, value: float | Tensor) -> Tensor:
+    """`value`, with 0 where `x` is dead. A complex number has no sign to tell that by."""
+    live = torch.ones_like(x, dtype=torch.bool) if x.is_complex() else (x != 0) | x.signbit()
+    return torch.where(live, value, torch.zeros_like(x))
+
+
+def _probe(x: Tensor, at: int) -> Tensor:
+    """Positive numbers that are unlikely to cancel, in the place of all live entries of `x`."""
+    ramp = torch.linspace(0.5, 1, x.numel(), device=x.device, dtype=torch.float32) / (at + 1)
+    ramp = torch.empty_like(x).copy_(ramp.view(x.shape))
+    return _at_live(x, ramp) if _is_marked(x) else ramp
+
+
+def _large(x: Tensor) -> float:
+    return min(2.0**20, torch.finfo(x.dtype).max ** 0.5)
+
+
+def _is_inexact_tensor(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout == torch.strided and is_inexact(x.dtype)
+
+
+def _inexact_tensors(tree: Any) -> list[Tensor]:
+    if isinstance(tree, list | tuple):
+        return [x for item in tree for x in _inexact_tensors(item)]
+    return [tree] if _is_inexact_tensor(tree) else []
+
+
+def _replaced(tree: Any, tensors: Any) -> Any:
+    """`tree` with the next of `tensors` in the place of each of its `_inexact_tensors`."""
+    if isinstance(tree, list | tuple):
+        return [_replaced(item, tensors) for item in tree]
+    return next(tensors) if _is_inexact_tensor(tree) else tree

@@ -26,6 +26,7 @@ from functx._sparse import (
     sparse_jacobian,
 )
 from functx._trees import Unravel, params_of, ravel_pytree, unravel
+from functx._vmap import vmap
 
 __all__ = [
     "Clipped",
@@ -63,4 +64,5 @@ __all__ = [
     "unfold",
     "unique",
     "unravel",
+    "vmap",
 ]

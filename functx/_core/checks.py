@@ -86,6 +86,13 @@ def _readable_array(value: Any, name: str, device: torch.device | None) -> Any:
     return array.astype(dtype, order="C")
 
 
+def is_list_of_numbers(value: Any) -> bool:
+    """Whether `value` is data for `as_tensor`, rather than a tree."""
+    if not isinstance(value, list | range) or len(value) == 0:
+        return False
+    return isinstance(value[0], int | float) or is_list_of_numbers(value[0])
+
+
 def as_indices(value: TensorLike, name: str, device: torch.device | None = None) -> Tensor:
     """An int64 tensor of `value`, which must hold integers."""
     indices = as_tensor(value, name, device)

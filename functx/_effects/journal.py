@@ -1,7 +1,8 @@
 """The state that runs of `f` change outside themselves, kept so that it can be put back."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ class Change(NamedTuple):
 
     read: Callable[[], Tensor | None]
     undo: Callable[[], None]
+    before: Tensor
 
 
 class Tables(NamedTuple):
@@ -62,13 +64,13 @@ class Journal:
 
         with outside_transforms():
             before = torch.clone(read())  # type: ignore[arg-type]
-        self.changes[key] = Change(read, undo)
+        self.changes[key] = Change(read, undo, before)
 
     def before_new_data(self, x: Tensor) -> None:
         """`x` is about to get other `.data`."""
         with outside_transforms():
             before = x.data
-        change = Change(x.detach, lambda: setattr(x, "data", before))
+        change = Change(x.detach, lambda: setattr(x, "data", before), before)
         self.changes.setdefault(("data", id(x)), change)
 
     def before_module(self, module: nn.Module) -> None:
@@ -78,6 +80,32 @@ class Journal:
             self.modules[module] = Tables(*map(dict, tables))
             for child in module.children():
                 self.before_module(child)
+        elif torch.is_grad_enabled():  # `functional_call` may have given it other parameters.
+            self.modules[module].parameters.update(parameter_table(module))
+
+    @contextmanager
+    def as_the_run_found(self) -> Iterator[list[tuple[Any, Any]]]:
+        """Give the modules the tensors that they ran with, for a checkpoint to run them again.
+
+        Yields the tensors that are put in, each with the one that it replaces.
+        """
+        swaps = [
+            (table, name, then, table[name])
+            for module, before in self.modules.items()
+            for table, old in (
+                (parameter_table(module), before.parameters),
+                (buffer_table(module), before.buffers),
+            )
+            for name, then in old.items()
+            if table.get(name, then) is not then
+        ]
+        try:
+            for table, name, then, _ in swaps:
+                table[name] = then
+            yield [swap[2:] for swap in swaps]
+        finally:
+            for table, name, _, now in swaps:
+                table[name] = now
 
     def assignments(self) -> list[tuple[nn.Module, dict[str, Any], str]]:
         """Where the run has put a tensor of its own: a module, one of its tables, and a name."""

@@ -1,7 +1,7 @@
-"""Per-sample Jacobians: `routes` gives a batch's `SampleJacobian`s, and the transforms use them."""
+"""Per-sample Jacobians: a `Sweep` gives a batch's `SampleJacobian`s, for the transforms to use."""
 
-from functx._per_sample.jacobian import SampleJacobian
-from functx._per_sample.kernel import ntk
+from functx._per_sample.jacobian.sample_jacobian import SampleJacobian
+from functx._per_sample.ntk.kernel import ntk
 from functx._per_sample.transforms import (
     Clipped,
     clipped_grad,

@@ -13,12 +13,12 @@ from functx._core.dtypes import accumulation_dtype
 from functx._core.memory import check_fits
 from functx._core.pytree import Tree
 from functx._masked import Mask
-from functx._per_sample.call import Call, Piece
+from functx._per_sample.arguments.batch import as_batch
+from functx._per_sample.arguments.outputs import Outputs
+from functx._per_sample.arguments.request import Request
 from functx._per_sample.dense import as_trees, matrices_of
-from functx._per_sample.inputs import as_batch
-from functx._per_sample.jacobian import add_clipped, concatenated
-from functx._per_sample.job import Job, Outputs
-from functx._per_sample.routes import per_sample
+from functx._per_sample.jacobian.sample_jacobian import add_clipped, concatenated
+from functx._per_sample.sweep import Linearized, Sweep, per_sample
 
 
 def per_sample_linearize(
@@ -62,23 +62,27 @@ def per_sample_linearize(
             dropout is in training mode, or there are several outputs.
         TypeError: If a parameter is not a real floating-point tensor.
     """
-    job = Job("per_sample_linearize", f, mask, has_aux, chunk_size, randomness, progress).checked()
+    request = Request(
+        "per_sample_linearize", f, mask, has_aux, chunk_size, randomness, progress
+    ).checked()
 
-    def linearize(call: Call, batch: Any, named: Any) -> Any:
-        samples = as_batch(batch, named, call.params)
+    def linearize(sweep: Sweep, batch: Any, named: Any) -> Any:
+        samples = as_batch(batch, named, sweep.problem.params)
 
-        def keep(piece: Piece) -> Piece:
+        def keep(piece: Linearized) -> Linearized:
             size = piece.jacobian._nbytes // max(piece.values.shape[0], 1) * samples.size
-            check_fits(size, call.device, "these Jacobians", "pass fewer samples, or a mask")
+            check_fits(
+                size, sweep.problem.device, "these Jacobians", "pass fewer samples, or a mask"
+            )
             return piece
 
-        call.held = sys.maxsize  # There is no telling how much work the factors will save.
-        mapped = call.map(keep, samples)
-        outputs = mapped.joined([piece.values for piece in mapped.results])
-        J = concatenated([piece.jacobian for piece in mapped.results], mapped.order)
-        return (outputs, J, mapped.joined_aux()) if has_aux else (outputs, J)
+        sweep.problem.held = sys.maxsize  # There is no telling how much work the factors will save.
+        swept = sweep.map(keep, samples)
+        outputs = swept.joined([piece.values for piece in swept.results])
+        J = concatenated([piece.jacobian for piece in swept.results], swept.order)
+        return (outputs, J, swept.joined_aux()) if has_aux else (outputs, J)
 
-    return per_sample(job, linearize)
+    return per_sample(request, linearize)
 
 
 def per_sample_jacrev(
@@ -127,27 +131,29 @@ def per_sample_jacrev(
         TypeError: If a parameter is not a real floating-point tensor.
     """
     name = "per_sample_jacrev(flat=True)" if flat else "per_sample_jacrev"
-    job = Job(name, f, mask, has_aux, chunk_size, randomness, progress, one_output=flat).checked()
+    request = Request(
+        name, f, mask, has_aux, chunk_size, randomness, progress, one_output=flat
+    ).checked()
 
-    def jacobians(call: Call, batch: Any, named: Any) -> Any:
-        samples = as_batch(batch, named, call.params)
+    def jacobians(sweep: Sweep, batch: Any, named: Any) -> Any:
+        samples = as_batch(batch, named, sweep.problem.params)
 
         def check(outputs: Outputs) -> None:
-            shape = [samples.size, outputs.rows, sum(call.layout.sizes)]
+            shape = [samples.size, outputs.rows, sum(sweep.problem.layout.sizes)]
             fix = "use ntk, per_sample_norms or per_sample_linearize, which do not build it"
-            call.check_fits(shape, outputs, samples, "the Jacobian", fix)
+            sweep.problem.check_fits(shape, outputs, samples, "the Jacobian", fix)
 
-        call.check = check
-        matrices, mapped = matrices_of(call, samples, flat)
+        sweep.problem.check = check
+        matrices, swept = matrices_of(sweep, samples, flat)
         if flat:
             result = matrices[0].reshape(
-                samples.size, *mapped.outputs.shape, sum(call.layout.sizes)
+                samples.size, *swept.outputs.shape, sum(sweep.problem.layout.sizes)
             )
         else:
-            result = as_trees(matrices, call, mapped)
-        return (result, mapped.joined_aux()) if has_aux else result
+            result = as_trees(matrices, sweep, swept)
+        return (result, swept.joined_aux()) if has_aux else result
 
-    return per_sample(job, jacobians)
+    return per_sample(request, jacobians)
 
 
 def per_sample_norms(
@@ -186,13 +192,15 @@ def per_sample_norms(
         TypeError: If a parameter is not a real floating-point tensor.
     """
     options = mask, False, chunk_size, randomness, progress
-    job = Job("per_sample_norms", f, *options, reduces=True).checked()
+    request = Request("per_sample_norms", f, *options, reduces=True).checked()
 
-    def norms(call: Call, batch: Any, named: Any) -> Tensor:
-        mapped = call.map(lambda piece: piece.jacobian.norms(), as_batch(batch, named, call.params))
-        return mapped.joined(mapped.results)
+    def norms(sweep: Sweep, batch: Any, named: Any) -> Tensor:
+        swept = sweep.map(
+            lambda piece: piece.jacobian.norms(), as_batch(batch, named, sweep.problem.params)
+        )
+        return swept.joined(swept.results)
 
-    return per_sample(job, norms)
+    return per_sample(request, norms)
 
 
 class Clipped(NamedTuple):
@@ -257,22 +265,24 @@ def clipped_grad(
         TypeError: If a parameter is not a real floating-point tensor.
     """
     options = None, has_aux, chunk_size, randomness, progress
-    job = Job("clipped_grad", f, *options, of_loss=True, reduces=True).checked()
+    request = Request("clipped_grad", f, *options, of_loss=True, reduces=True).checked()
     limit = _as_max_norm(max_norm)
 
-    def clipped(call: Call, batch: Any, named: Any) -> Any:
-        sums: list[Tensor | None] = [None] * len(call.params.leaves)
+    def clipped(sweep: Sweep, batch: Any, named: Any) -> Any:
+        sums: list[Tensor | None] = [None] * len(sweep.problem.params.leaves)
 
-        def add(piece: Piece) -> tuple[Tensor, Tensor]:
+        def add(piece: Linearized) -> tuple[Tensor, Tensor]:
             return piece.values, add_clipped(piece.jacobian, limit, sums)
 
-        mapped = call.map(add, as_batch(batch, named, call.params))
-        dtypes = [accumulation_dtype(dtype) for dtype in call.layout.dtypes]
-        losses, norms = [mapped.joined(parts) for parts in zip(*mapped.results, strict=True)]
-        result = Clipped(call.layout.tree(sums, dtypes, call.device), losses, norms)
-        return (result, mapped.joined_aux()) if has_aux else result
+        swept = sweep.map(add, as_batch(batch, named, sweep.problem.params))
+        dtypes = [accumulation_dtype(dtype) for dtype in sweep.problem.layout.dtypes]
+        losses, norms = [swept.joined(parts) for parts in zip(*swept.results, strict=True)]
+        result = Clipped(
+            sweep.problem.layout.tree(sums, dtypes, sweep.problem.device), losses, norms
+        )
+        return (result, swept.joined_aux()) if has_aux else result
 
-    return per_sample(job, clipped)
+    return per_sample(request, clipped)
 
 
 def _as_max_norm(value: Any) -> float:

@@ -2,5 +2,6 @@
 
 from functx._portable import operators
 from functx._portable.mode import PortableKernels, transformable
+from functx._portable.operators.indexing import Views
 
-__all__ = ["PortableKernels", "operators", "transformable"]
+__all__ = ["PortableKernels", "Views", "operators", "transformable"]

@@ -50,18 +50,6 @@ def before_each_module(inspect: Callable[[nn.Module], None]) -> Iterator[None]:
             hooks[key] = outer
 
 
-def named_layers(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """`module.named_modules(remove_duplicate=False)` breadth first, in a fifth of the time."""
-    found, at = [("", module)], 0
-    while at < len(found):
-        path, parent = found[at]
-        for name, child in parent._modules.items():
-            if child is not None:
-                found.append((f"{path}.{name}" if path else name, child))
-        at += 1
-    return found
-
-
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """The dict that `functional_call` swaps parameters in. `setattr` takes only a `Parameter`."""
     return module._parameters

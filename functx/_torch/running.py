@@ -30,6 +30,11 @@ def running_transforms() -> list[Transform]:
     return [Transform(entry.key().name, entry.level()) for entry in stack]  # type: ignore[arg-type]
 
 
+def transform_count() -> int:
+    """`len(running_transforms())`, which is the innermost level, at a fraction of the cost."""
+    return _functorch.get_dynamic_layer_stack_depth()
+
+
 def is_functionalized() -> bool:
     """Whether `functionalize` is running, which refuses every custom Function."""
     return any(transform.kind == "Functionalize" for transform in running_transforms())

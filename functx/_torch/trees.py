@@ -1,5 +1,7 @@
 """torch's registry of containers, and its join of many leaves."""
 
+from typing import Any
+
 import torch
 import torch.utils._pytree
 from torch import Tensor
@@ -7,6 +9,11 @@ from torch import Tensor
 # What `torch.func` takes as a tree is defined by this module's registry, which is where libraries
 # such as transformers put their containers. It is also the flattener that the compiler traces.
 torch_pytree = torch.utils._pytree
+
+
+def for_each_leaf(prefix: Any, structure: Any) -> list[Any] | None:
+    """The entry of `prefix` above each leaf, as `vmap` reads `in_dims`. None if it does not fit."""
+    return torch_pytree._broadcast_to_and_flatten(prefix, structure)
 
 
 def flatten_and_join(tensors: list[Tensor]) -> Tensor:

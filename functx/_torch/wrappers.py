@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -121,10 +121,17 @@ def storage_id(x: Tensor) -> int | None:
 
     `data_ptr` is the same for all empty tensors, and raises for those that have no storage.
     """
-    x = torch.func.debug_unwrap(x)
-    return x.untyped_storage()._cdata if torch._C._has_storage(x) else None
+    while _functorch.is_functorch_wrapped_tensor(x):
+        x = _functorch.get_unwrapped(x)
+    return torch._C._storage_address(x) if torch._C._has_storage(x) else None  # type: ignore[attr-defined]
 
 
 def is_view(x: Tensor) -> bool:
     """Whether autograd takes `x` for a view, so that a write to it changes its base's graph."""
     return x._is_view()
+
+
+def history_since(x: Tensor) -> int | None:
+    """The `node_count` at which `x`, or what it is a view of, got its graph. None for a leaf."""
+    node: Any = (x if x._base is None else x._base).grad_fn
+    return None if node is None else node._sequence_nr()

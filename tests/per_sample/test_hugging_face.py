@@ -52,19 +52,17 @@ FAMILIES = {
     "convnext": Family(
         "convnext", "ImageClassification", {"hidden_sizes": [16], "depths": [1], "num_stages": 1}
     ),
-    "deberta-v2": Family("deberta-v2", CLASSIFIER, {"pooler_hidden_size": 32}, "refused"),
+    "deberta-v2": Family("deberta-v2", CLASSIFIER, {"pooler_hidden_size": 32}),
     "distilbert": Family("distilbert", CLASSIFIER, {"hidden_dim": 32}),
     "electra": Family("electra", "MaskedLM", {"embedding_size": 16}),
     "gemma2": Family("gemma2", LM, GROUPED),
     "gpt2": Family("gpt2", LM),
     "gpt_neox": Family("gpt_neox", LM),
     "llama": Family("llama", LM, GROUPED),
-    "mamba": Family("mamba", LM, {"intermediate_size": 64, "state_size": 4}, "refused"),
+    "mamba": Family("mamba", LM, {"intermediate_size": 64, "state_size": 4}),
     "mistral": Family("mistral", LM, GROUPED | {"sliding_window": 2}),
     "mixtral": Family("mixtral", LM, EXPERTS, "loop"),
-    "mixtral, eager": Family(
-        "mixtral", LM, EXPERTS | {"experts_implementation": "eager"}, "refused"
-    ),
+    "mixtral, eager": Family("mixtral", LM, EXPERTS | {"experts_implementation": "eager"}, "loop"),
     "opt": Family("opt", LM, {"ffn_dim": 32}),
     "phi": Family("phi", LM),
     "qwen3": Family("qwen3", LM, GROUPED),
@@ -75,7 +73,7 @@ FAMILIES = {
         {"d_ff": 32, "d_kv": 16, "num_decoder_layers": 1, "decoder_start_token_id": 1},
     ),
     "vit": Family("vit", "ImageClassification", IMAGES),
-    "wav2vec2": Family("wav2vec2", "AudioClassification", SOUND, "refused"),
+    "wav2vec2": Family("wav2vec2", "AudioClassification", SOUND),
 }
 
 
@@ -139,10 +137,10 @@ def check(model, batch, route, context=nullcontext, tolerance=1e-4, seed=None, *
 def test_family(name, training):
     model, batch = build(name)
     options = {"randomness": "different"} if training else {}  # Some draw for a rate of zero.
-    route = "vmap" if (name, training) == ("mamba", True) else FAMILIES[name].route  # another scan
-    unfactored = check(model.train(training), batch, route, **options)
+    unfactored = check(model.train(training), batch, FAMILIES[name].route, **options)
     if FAMILIES[name].route == "vmap":
-        assert len(unfactored) == (name == "vit"), unfactored  # ViT adds its table of positions.
+        # These add a table of positions, exponentiate a matrix, and normalise a weight.
+        assert len(unfactored) == (name in ("vit", "mamba", "wav2vec2")), unfactored
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "bloom"])

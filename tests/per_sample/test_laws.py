@@ -13,7 +13,7 @@ from functx import (
     per_sample_norms,
     ravel_pytree,
 )
-from functx._per_sample import gram as contraction
+from functx._per_sample.jacobian import gram as contraction
 from tests import nesting
 from tests.per_sample.zoo import gram, randn, traced_gram
 

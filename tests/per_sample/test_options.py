@@ -149,7 +149,7 @@ def test_a_branch_inside_a_nested_call_splits_the_right_samples():
     w, x = randn(8, 8), randn(3, 8)
     x[:, 0] = torch.tensor([1, -1, 1])
     assert_all_match(outer, None, w, (x,), looped_jacobian(outer, w, (x,)))
-    with pytest.raises(RuntimeError, match="data-dependent control flow"):
+    with pytest.raises(ValueError, match="differs between the samples of torch's vmap"):
         vmap(ntk(branching), (None, 0))(w, x[:, None])
 
 

@@ -117,10 +117,7 @@ def _residual(w, x):
 
 REFUSED = {
     "old-style Function": lambda w, x: OldStyle.apply(w @ x).mul_(2),
-    "shape from values": lambda w, x: (w @ x)[x > 0].sum() + (w @ x)[int(x.argmax())],
-    "in place on a constant": lambda w, x: torch.zeros(4, dtype=x.dtype).add_(w @ x).sin(),
     "NumPy in place": lambda w, x: w @ here(torch.from_numpy(x.cpu().numpy() + 1)).mul_(2),
-    "a gradient for the sample": _residual,
     "sparse gradient": lambda w, x: F.embedding(x.argmax()[None], w, sparse=True) * x[0].item(),
 }
 
@@ -135,6 +132,23 @@ def test_functions_that_vmap_refuses(name, as_if_large):
     assert not J.requires_grad
 
 
+VECTORISED = {
+    "shape from values": lambda w, x: (w @ x)[x > 0].sum() + (w @ x)[int(x.argmax())],
+    "in place on a constant": lambda w, x: torch.zeros(4, dtype=x.dtype).add_(w @ x).sin(),
+    "a label": lambda w, x: (w @ x).log_softmax(0)[x.argmax()],
+    "a gradient for the sample": _residual,
+}
+
+
+@pytest.mark.parametrize("name", VECTORISED)
+def test_functions_that_only_torchs_vmap_refuses(name, as_if_large):
+    f, w, x = VECTORISED[name], randn(4, 4), randn(3, 4).repeat(3, 1)
+    with only_fast_paths():
+        J = jacobian(f)(w, x)
+    assert_close(J, looped_jacobian(f, w, (x,)))
+    assert not J.requires_grad
+
+
 def test_packed_bidirectional_lstm():
     class Packed(nn.LSTM):
         def forward(self, x, lengths):
@@ -142,9 +156,8 @@ def test_packed_bidirectional_lstm():
             return super().forward(packed)[1][0].transpose(0, 1)
 
     module = Packed(3, 2, batch_first=True, bidirectional=True).double()
-    batch = randn(3, 4, 3), torch.tensor([2, 4, 1])
-    with one_at_a_time():
-        J = jacobian(module)(params_of(module), *batch)
+    batch = randn(3, 4, 3), torch.tensor([2, 4, 2])
+    J = jacobian(module)(params_of(module), *batch)
     assert_close(J, looped_jacobian(module, params_of(module), batch))
 
 
@@ -252,18 +265,13 @@ def test_the_loop_keeps_the_graph_of_what_f_closes_over():
 
 def test_many_different_branches_are_looped_without_a_warning():
     def f(p, n):
-        count = 0
-        while n > count:
-            count += 1
-        return p * count
+        return p * sum(2**bit for bit in range(6) if n & 2**bit)
 
-    order = torch.randperm(40)
+    order = torch.randperm(80) // 2
     with slow_paths() as messages:
         assert per_sample_jacrev(f)(torch.ones(()), order).tolist() == order.tolist()
-    assert messages == [
-        "per_sample_jacrev runs the samples one at a time, because they take many different "
-        "branches"
-    ]
+    (message,) = messages
+    assert f"one at a time, because they take many different branches at {__file__}" in message
 
 
 def test_large_parameters_without_factors_are_looped_without_a_warning():

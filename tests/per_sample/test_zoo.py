@@ -4,8 +4,8 @@ from torch.testing import assert_close
 
 from functx import ntk, per_sample_jacrev, per_sample_linearize, per_sample_norms, ravel_pytree
 from functx._core import pytree
-from functx._per_sample import gram as contraction
-from functx._per_sample import kernel
+from functx._per_sample.jacobian import gram as contraction
+from functx._per_sample.ntk import kernel
 from tests.per_sample.zoo import (
     ZOO,
     assert_clips,

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from functx import clipped_grad, params_of, ravel_pytree, unravel
 from functx._core.pytree import dotted, flatten, paths, tree_map
-from functx._per_sample.squares import guarded
+from functx._per_sample.jacobian.squares import guarded
 from functx._torch.intercepting import intercepting
 from functx._torch.wrappers import storage_id
 

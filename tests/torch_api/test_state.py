@@ -6,7 +6,7 @@ from torch.func import functional_call, vmap
 from torch.utils.checkpoint import checkpoint
 
 from functx._torch.graph import leaf_of, matrix_product, saved
-from functx._torch.modules import buffer_table, named_layers, parameter_table
+from functx._torch.modules import buffer_table, parameter_table
 from functx._torch.operators import written_positions
 from functx._torch.saved import is_packing
 from functx._torch.wrappers import is_view, storage_id
@@ -56,9 +56,3 @@ def test_a_matrix_product_is_read_off_its_node():
         assert leaf_of(node.next_functions[product.first][0]) is saved(node, product.left) is a
         assert leaf_of(node.next_functions[product.first + 1][0]) is saved(node, product.right) is b
     assert matrix_product((a * b).grad_fn) is leaf_of((a * b).grad_fn) is None
-
-
-def test_named_layers_are_those_that_torch_names():
-    shared = nn.Sequential(nn.Linear(1, 1))
-    module = nn.ModuleDict({"a": shared, "none": None, "b": nn.Sequential(shared, nn.Tanh())})
-    assert dict(named_layers(module)) == dict(module.named_modules(remove_duplicate=False))

@@ -3,19 +3,16 @@
 Each function takes the arguments of the kernel that it stands for.
 """
 
-import inspect
-import traceback
 from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
-from itertools import islice
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import RNNBase
 
 from functx._portable.rules import always, replaces
+from functx._torch.frames import flattens_recurrent_weights
 from functx._torch.kernels import pack_padded, pad_packed
 from functx._torch.running import outside_transforms
 from functx._torch.wrappers import is_batched, layers, whole_batch
@@ -167,8 +164,7 @@ def _plain(lengths: Tensor) -> Tensor:
 def _asked_by_a_recurrent_module(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or not any(layers(x)):
         return False
-    frames = islice(traceback.walk_stack(inspect.currentframe()), 8)
-    return any(frame.f_code is RNNBase.flatten_parameters.__code__ for frame, _ in frames)
+    return flattens_recurrent_weights()
 
 
 @replaces(Tensor.data_ptr, when=always, only=_asked_by_a_recurrent_module)

@@ -1,0 +1,1 @@
+"""`SampleJacobian`, and the algebra of its factors."""

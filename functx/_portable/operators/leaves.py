@@ -1,0 +1,61 @@
+"""Making a tensor inside `f`: from a list of scalars, or as a leaf for `torch.autograd.grad`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functx._portable.rules import always, replaces
+from functx._torch.calls import map_tensors, tensors_in
+from functx._torch.leaves import require_grad
+from functx._torch.questions import may_be_differentiated
+from functx._torch.running import running_transforms
+from functx._torch.substituting import level_of
+from functx._torch.wrappers import is_batched
+
+
+def _lists_live_scalars(*args: Any, requires_grad: bool = False, **kwargs: Any) -> bool:
+    """torch would read each as a Python number, which loses its batch and its derivatives."""
+    if requires_grad or torch.compiler.is_compiling():
+        return False
+    lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
+    return any(is_batched(x) or may_be_differentiated(x) for x in tensors_in(*lists))
+
+
+def _register(make: Any) -> None:
+    @replaces(make, when=always, only=_lists_live_scalars)
+    def _tensor_of_scalars(*args: Any, **kwargs: Any) -> Tensor:
+        def blank(x: Tensor) -> Tensor:
+            return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+
+        data = next(x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple))
+        return _filled(make(*map_tensors(blank, args), **map_tensors(blank, kwargs)), data)
+
+
+def _filled(template: Tensor, data: Any) -> Tensor:
+    """`template`, which holds the numbers of `data` already, with its tensors too."""
+    if isinstance(data, Tensor):
+        return data.reshape(template.shape).to(template.device, template.dtype)
+    if not tensors_in(data):
+        return template
+    return torch.stack([_filled(*pair) for pair in zip(template.unbind(), data, strict=True)])
+
+
+for _make in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor):
+    _register(_make)
+
+
+def _is_of_innermost_grad(x: Tensor, requires_grad: bool = True) -> bool:
+    if torch.compiler.is_compiling() or not requires_grad:
+        return False
+    return running_transforms()[-1:] == [("Grad", level_of(x))]
+
+
+@replaces(
+    Tensor.requires_grad_,
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+    when=always,
+    only=_is_of_innermost_grad,
+)
+def _requires_grad(x: Tensor, requires_grad: bool = True) -> Tensor:
+    return x if x.requires_grad else require_grad(x)

@@ -1,0 +1,27 @@
+"""Letting `requires_grad_` and `torch.autograd.grad` work under a transform."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch._functorch import eager_transforms
+
+from functx._torch.wrappers import is_recorded
+
+
+def require_grad(x: Tensor) -> Tensor:
+    """`x.requires_grad_()` for a wrapper of the innermost `grad`, which torch forbids to users."""
+    with eager_transforms.enable_inplace_requires_grad(True):
+        return x.requires_grad_()
+
+
+def at_own_level(f: Callable[[list[Tensor]], list[Tensor]], inputs: list[Tensor]) -> list[Tensor]:
+    """`f(inputs)` as inside `grad`, but tracking only the inputs that are tracked already.
+
+    Under a `vmap`, autograd then sees one sample. `vjp` would track all inputs, in grad mode.
+    """
+    with eager_transforms.grad_increment_nesting() as level:
+        wrapped = [eager_transforms._wrap_for_grad(x, level) for x in inputs]
+        for x, wrapper in zip(inputs, wrapped, strict=True):
+            if is_recorded(x):
+                require_grad(wrapper)
+        return [eager_transforms._unwrap_for_grad(y, level) for y in f(wrapped)]

@@ -10,7 +10,7 @@ from functx._core.opaque import define_operator
 from functx._torch.questions import anywhere
 from functx._torch.running import is_traced
 
-_ERRORS = {"ValueError": ValueError, "IndexError": IndexError}
+_ERRORS = {error.__name__: error for error in (ValueError, IndexError, NotImplementedError)}
 
 
 def checked(
@@ -31,7 +31,7 @@ def checked(
         culprits: Values shaped like `bad`. The first bad one fills `{value}` in the message.
         message: A format string.
         numbers: Sizes for `{0}`, `{1}`, ... in the message. They stay symbolic when compiled.
-        error: "ValueError" or "IndexError".
+        error: "ValueError", "IndexError" or "NotImplementedError".
     """
     if is_traced():
         passed = torch.ops.functx.check(bad, culprits.detach(), message, list(numbers), error)

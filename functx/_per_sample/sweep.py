@@ -15,6 +15,7 @@ from functx._core.pytree import Tree
 from functx._effects.reach import reachable
 from functx._per_sample.arguments import modules
 from functx._per_sample.arguments.batch import Batch
+from functx._per_sample.arguments.mixing import refuse_mixing
 from functx._per_sample.arguments.outputs import Outputs
 from functx._per_sample.arguments.problem import Problem
 from functx._per_sample.arguments.request import Request
@@ -68,7 +69,8 @@ class Sweep:
     ) -> PieceResults:
         """`consume` of each piece of `batch`, a chunk after another."""
         request, source = self.problem.request, batch
-        results, auxes, rows_of_pieces, seen = [], [], [], list[Outputs]()
+        results, auxes, rows_of_pieces = [], [], []
+        seen: list[Outputs] = []
         if batch.size == 0:  # Many operations fail under an empty vmap, and the shapes are needed.
             source = batch.holding([x.new_zeros(1, *x.shape[1:]) for x in batch.tensors])
         bar = progress and request.progress
@@ -132,11 +134,23 @@ def eagerly(
             schedule.loop(request.reasons_to_loop[0])
 
         def pieces(batch: Batch, chunk: slice) -> Iterable[Piece]:
+            batches[:] = batches or [batch]
             return schedule.pieces(partial(passes.of_sample, batch), batch.tensors, chunk)
 
-        sweep = Sweep(problem, pieces)
+        sweep, batches = Sweep(problem, pieces), list[Batch]()
         with schedule.running(), casting_afresh(), ignoring_warning(_FALLBACKS):
             result = body(sweep, *args)
+            source = (
+                watcher.randomness.foreign.drawn() if request.repeats or problem.layers else None
+            )
+            if source and request.repeats:
+                raise ValueError(
+                    f"f draws from {source}, so its samples would have no fixed Jacobians for a "
+                    "kernel; draw outside f, and pass the numbers with the batch"
+                )
+            if problem.has_values and modules.adds_batch_dim(request.f):
+                draws = request.randomness != "error" or source is not None
+                refuse_mixing(problem, batches[0], draws, reached)
     if not sweep.depends:
         schedule.notes.append(
             f"no output of f depends on params, so {request.name} gives zeros; f must use them, "

@@ -34,7 +34,9 @@ def before_each_module(inspect: Callable[[nn.Module], None]) -> Iterator[None]:
     thread = threading.get_ident()
     key = f"functx {thread}"
 
-    def hook(module: nn.Module, _: Any) -> None:
+    def hook(module: nn.Module, args: Any) -> None:
+        if outer is not None:
+            outer(module, args)
         if not torch.compiler.is_compiling() and threading.get_ident() == thread:
             inspect(module)
 

@@ -45,13 +45,12 @@ class Schedule:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The context for all runs. After an error, the state is as the call found it."""
-        journal = self.watcher.state.journal
         try:
             # A compiled submodule would hide its operations.
-            with eager_stance(), before_each_module(journal.before_module):
+            with eager_stance(), before_each_module(self.watcher.before_module):
                 yield
         except BaseException:
-            journal.undo()
+            self.watcher.state.journal.undo()
             raise
         finally:
             self.watcher.is_on = False

@@ -69,12 +69,11 @@ class State:
 
     def before_exposing(self, x: Tensor) -> None:
         """The same, for where it may be written without a graph, as through NumPy."""
+        plain, key = torch.func.debug_unwrap(x), storage_id(x)
+        is_new = key not in self.journal.changes and is_plain(plain)
+        if key in self._doubtful or (is_new and not plain.untyped_storage().resizable()):
+            self._borrowed.add(key)
         self.journal.before_write(x)
-        if (
-            is_plain(plain := torch.func.debug_unwrap(x))
-            and not plain.untyped_storage().resizable()
-        ):
-            self._borrowed.add(storage_id(x))
 
     @property
     def has_changed(self) -> bool:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Generator, Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from functx._core.agreement import agreed, is_innermost, require_all_present
@@ -158,6 +158,10 @@ class Watcher(PortableKernels):
         if isinstance(views, Views):
             targets += [base for x in targets for base in views.bases_of(x)]
         return targets
+
+    def before_module(self, module: nn.Module) -> None:
+        """`module` is about to run."""
+        self.state.journal.before_module(module)
 
     def before_write(self, x: Tensor) -> None:
         """`x` is about to be written in place."""

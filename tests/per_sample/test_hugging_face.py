@@ -178,6 +178,7 @@ def test_checkpointing(name, reentrant):
 @pytest.mark.parametrize("name", ["bert", "llama"])
 def test_padding_does_not_split_the_batch(name):
     (model, batch), runs = build(name), []
+    clipped_grad(model.eval(), 1.0)(params_of(model), **batch)  # The first call probes the model.
     model.register_forward_pre_hook(lambda *_: runs.append(1))
     clipped_grad(model.eval(), 1.0)(params_of(model), **batch)
     assert len(runs) == 1

@@ -90,9 +90,8 @@ def test_running_out_of_memory_is_not_retried():
 
 @each_transform
 def test_a_function_that_ignores_params_gives_zeros_and_warns(transform):
-    model = nn.Linear(3, 1)
-    with pytest.warns(UserWarning, match="no output of f depends on params.*functional_call"):
-        result = transform(lambda p, x: model(x).sum())(params_of(model), torch.randn(4, 3))
+    with pytest.warns(UserWarning, match="no output of f depends on params"):
+        result = transform(lambda p, x: x.sum())(torch.ones(3), torch.randn(4, 3))
     if isinstance(result, tuple):
         result = result.norms if len(result) == 3 else result[1].to_dense()
     assert not result.any()

@@ -51,10 +51,14 @@ def check_errors(group, rank):
         (RuntimeError, "Expected size|cannot be multiplied", {}, (params, x[:, :5])),
         (ValueError, "differ in params", {}, (moved, x)),
         (ValueError, "differ in trace", {"trace": True}, (params, x)),
+        (ValueError, "different Jacobians", {"mask": [2, 1, 0]}, (params, x)),
+        (ValueError, "different Jacobians", {"mask": [0]}, (params, x)),
         (ValueError, "detach them", {}, (params, x.clone().requires_grad_())),
     ]:
         with pytest.raises(error, match=message):
             ntk(f, group=group, **(options if rank else {}))(*(args if rank else (params, x)))
+    with pytest.raises(ValueError, match="different Jacobians"):  # for the last sample only
+        ntk(lambda w, y: (w * y).sin() * (1 + rank * (y > 4)), group=group)(x[0], torch.arange(6.0))
     with pytest.raises(ValueError, match="no derivative or vmap can follow"):
         vmap(ntk(f, group=group), (None, 0))(params, x[None])
 

@@ -51,7 +51,10 @@ def as_batch(
     leaves = [
         x if isinstance(x, Tensor) or not hasattr(x, "__array__") else converted(x) for x in leaves
     ]
-    positions = [at for at, leaf in enumerate(leaves) if not isinstance(leaf, bool | str)]
+    options = [skeleton[name] for name, x in named.items() if is_option(x)]
+    positions = [
+        at for at, leaf in enumerate(leaves) if not (isinstance(leaf, bool | str) or at in options)
+    ]
     if not positions:
         raise TypeError(f"{name} holds no tensor; pass the samples after params, along dim 0")
     for at in positions:
@@ -68,6 +71,11 @@ def as_batch(
                 "them one length along dim 0, or let f close over whatever all samples share"
             )
     return Batch(*split_tensors(pytree.unflatten(skeleton, leaves)))
+
+
+def is_option(value: Any) -> bool:
+    """Whether an argument that is passed by name reaches `f` as it is."""
+    return value is None or type(value) in (bool, str, int, float)
 
 
 def as_params(params: Tree, f: object) -> Flat:

@@ -25,6 +25,7 @@ class Request(NamedTuple):
     one_output: bool = True  # whether `f` and `mask` must give one tensor
     of_loss: bool = False  # whether that must be a scalar, or the entry "loss" of a mapping
     reduces: bool = False  # whether the result is much smaller than the Jacobian
+    repeats: bool = False  # whether a sample may be differentiated more than once
     reasons_to_loop: Any = None  # a list of those that earlier calls found in the model itself
 
     def checked(self) -> "Request":

@@ -15,6 +15,7 @@ from torch.autograd.graph import GradientEdge, Node
 
 from functx._core.dtypes import accumulation_dtype
 from functx._core.modes import full_precision
+from functx._core.zeros import with_structural_zeros
 from functx._masked import Start, head_below, starts_below
 from functx._per_sample.arguments.outputs import Outputs
 from functx._per_sample.factoring.layers import (
@@ -82,8 +83,13 @@ def backward(
     create_graph: bool,
     keep_graph: bool,
     vectorize: bool = True,
+    keeps_zeros: bool = False,
 ) -> list[list[Tensor]]:
-    """The tensors of each parameter's block for one sample. `real` is `as_real(y)`."""
+    """The tensors of each parameter's block for one sample. `real` is `as_real(y)`.
+
+    With `keeps_zeros`, no NaN spreads from an output that the mask dropped. Factors would pair it
+    with that output's zero, so the plan must have none.
+    """
     targets: list[Tensor | GradientEdge] = []
     starts = plan.starts
     for at, x in enumerate(params):
@@ -104,9 +110,14 @@ def backward(
             allow_unused=True,
         )
 
+    def pull_exactly(cotangents: list[Tensor], is_last: bool) -> Sequence[Tensor | None]:
+        found = with_structural_zeros(lambda seeds: pull(seeds, is_last), [real])(cotangents)
+        return [None if x is None else x + 0.0 for x in found]  # which leaves no -0.0
+
     gradients: Iterator[Tensor | None] = repeat(None)
     if targets and (starts or not plan.starts):
-        gradients = iter(_rows_of(y, real, pull, len(targets), vectorize, starts))
+        product = pull_exactly if keeps_zeros else pull
+        gradients = iter(_rows_of(y, real, product, len(targets), vectorize, starts))
 
     def cotangents_of(use: Use) -> Tensor | None:
         return use.node.values if isinstance(use.node, Start) else next(gradients)

@@ -13,12 +13,14 @@ from torch import Tensor
 from torch.func import vjp
 
 from functx._effects.hooks import watch_for_hooks
+from functx._masked import refusing_nan
 from functx._per_sample.arguments.batch import Batch
 from functx._per_sample.arguments.problem import Problem
 from functx._per_sample.factoring.backward import NEVER, as_real, backward, make_plan, packed
 from functx._portable import PortableKernels
 from functx._torch.constants import only_inlined
 from functx._torch.modules import buffer_table
+from functx._torch.tracing import reads_earlier_tensors, steps_traced
 from functx._vmap import Piece, together
 
 _CHANGES_STATE = (
@@ -32,19 +34,27 @@ class CompiledPasses:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.has_written = problem, False
+        self._last = 0, 0  # the steps of the graph that the last chunk took
 
     def pieces(self, batch: Batch, chunk: slice) -> list[Piece]:
         """The whole chunk as one piece."""
         if self.has_written:
             raise ValueError(_CHANGES_STATE)
         before, count = self._buffers(), chunk.stop - chunk.start
+        start = steps_traced()
 
         def task(sample: list[Tensor]) -> Any:
             return self._of_sample(batch, sample, count)
 
         piece = together(task, batch.tensors, chunk, self.problem.request.randomness)
-        if any(x is not y for x, y in zip(before, self._buffers(), strict=False)):
+        assigns = any(x is not y for x, y in zip(before, self._buffers(), strict=False))
+        if assigns or reads_earlier_tensors(*self._last, start):
             raise ValueError(_CHANGES_STATE)
+        self._last = start, steps_traced()
+        if self.problem.request.mask is not None:
+            values, *rest = piece.tensors
+            size = sum(piece.form[0])
+            piece.tensors[1 : 1 + size] = refusing_nan(rest[:size], [values], [None])
         return [piece]
 
     def _of_sample(self, batch: Batch, sample: list[Tensor], count: int) -> Any:

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import debug_unwrap
 
 from functx._core.modes import is_autocast
+from functx._per_sample.arguments.bypassing import OwnParameters
 from functx._per_sample.arguments.problem import Problem
 from functx._torch.calls import tensors_in
 from functx._torch.intercepting import handlers
@@ -89,6 +90,7 @@ class KernelWatcher(Watcher):
     def start_run(self, branches: Any) -> None:
         super().start_run(branches)
         self.unrecorded: dict[int, Tensor] = {}
+        self.parameters = OwnParameters()
         self._has_relied_on_that = False
         self._depth = transform_count() + (branches is not None or not self.is_plain)  # with `vjp`
 
@@ -105,6 +107,11 @@ class KernelWatcher(Watcher):
                 self._has_relied_on_that |= func not in _ANY_ORDER
                 return result
         return super().run(func, types, args, kwargs)
+
+    def before_module(self, module: nn.Module) -> None:
+        super().before_module(module)
+        if not self.problem.layers:
+            self.parameters.before_module(module)
 
     def _may_choose(self) -> bool:
         """Not inside a transform of `f`'s own."""

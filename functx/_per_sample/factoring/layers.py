@@ -27,6 +27,7 @@ from functx._torch.graph import (
     results_of,
     saved,
 )
+from functx._torch.kinds import TRANSPOSES
 from functx._torch.questions import is_eager
 from functx._torch.wrappers import is_batched
 
@@ -121,13 +122,13 @@ def _flips(node: Node, shape: tuple[int, ...]) -> bool | None:
     if is_reshape(node):
         kept = [size for size in result_shape(node) if size != 1]
         return False if len(wide) == 2 and kept == [shape[dim] for dim in wide] else None
-    if operation in ("T", "Transpose"):
+    if operation not in TRANSPOSES:
+        return None
+    if operation != "Permute":
         a, b = (0, 1) if operation == "T" else (saved(node, dim) for dim in ("dim0", "dim1"))
         order[a], order[b] = order[b], order[a]
-    elif operation == "Permute":
-        order = [dim % len(shape) for dim in saved(node, "dims")]
     else:
-        return None
+        order = [dim % len(shape) for dim in saved(node, "dims")]
     if len(wide) == 2:
         return order.index(wide[0]) > order.index(wide[1])
     return True if len(wide) == 3 and order == [0, 2, 1] else None

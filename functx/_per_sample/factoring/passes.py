@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from functx._core import pytree
+from functx._core.agreement import require_all_present
+from functx._core.dtypes import is_inexact
 from functx._core.log import is_logging, log_slow_path
+from functx._core.zeros import is_spoiled, keep_zeros_structural
 from functx._effects.hooks import watch_for_hooks
 from functx._per_sample.arguments.batch import Batch
 from functx._per_sample.arguments.outputs import Outputs
@@ -25,7 +28,8 @@ from functx._per_sample.factoring.backward import (
 )
 from functx._per_sample.factoring.kernels import KernelWatcher
 from functx._per_sample.factoring.layers import Consumers, consumers_in
-from functx._torch.graph import leaf_of
+from functx._torch.graph import leaf_of, nodes_so_far
+from functx._torch.questions import can_read_values
 from functx._torch.recording import record_all
 from functx._torch.wrappers import is_recorded, storage_id
 from functx._vmap import Interruption, count_of
@@ -39,12 +43,32 @@ class Passes:
     def __init__(self, problem: Problem, watcher: KernelWatcher) -> None:
         self.problem, self.watcher = problem, watcher
         self._logged: set[int] = set()
+        self._keeps_zeros = self._has_factored = False
 
     def of_sample(self, batch: Batch, sample: list[Tensor]) -> Any:
         """The `Task` that differentiates a sample of `batch`."""
-        if self.watcher.branches is None and self.watcher.is_plain:
-            return self._under_autograd(batch, sample)
-        return self._under_vjp(batch, sample)
+        watcher, start = self.watcher, nodes_so_far()
+        if self._keeps_zeros:
+            watcher.needs_higher_orders()  # Fused kernels mix more than their mathematics does.
+        is_plain = watcher.branches is None and watcher.is_plain
+        tensors, form = (self._under_autograd if is_plain else self._under_vjp)(batch, sample)
+        blocks = [x for x in tensors[1 : 1 + sum(form[0])] if is_inexact(x.dtype)]
+        if self._keeps_zeros:
+            self._keeps_zeros = False
+            keep_zeros_structural(blocks, start)
+        elif self.problem.request.mask is not None and blocks and can_read_values(*blocks):
+            self._look_for_nan(blocks)
+        return tensors, form
+
+    def _look_for_nan(self, blocks: list[Tensor]) -> None:
+        """Start again with structural zeros if a NaN may come from an output that is dropped."""
+        if is_spoiled(blocks):
+            require_all_present()
+            if self._has_factored and self.watcher.branches is not None and self.watcher.is_plain:
+                raise Interruption(self.watcher, loop_because="a Jacobian holds a NaN")
+            log_slow_path("a Jacobian is taken again without factors, as it holds a NaN")
+            self._keeps_zeros = True
+            raise Interruption(self.watcher)
 
     def _under_vjp(self, batch: Batch, sample: Sequence[Tensor]) -> Any:
         problem, watcher, has_hooked, seen = self.problem, self.watcher, watch_for_hooks(), []
@@ -63,7 +87,8 @@ class Passes:
             watcher.needs_higher_orders()
         plan = self._plan(batch, y, tracked, outputs, may_factor=not has_hooked())
         recording = torch.is_grad_enabled()  # for outer transforms only
-        blocks = backward(y, real, tracked, plan, recording, False, watcher.branches is not None)
+        vectorize = watcher.branches is not None
+        blocks = backward(y, real, tracked, plan, recording, False, vectorize, self._keeps_zeros)
         return packed(blocks, values, aux, outputs)
 
     def _under_autograd(self, batch: Batch, sample: Sequence[Tensor]) -> Any:
@@ -98,7 +123,9 @@ class Passes:
             if reentrant:
                 blocks = accumulated(y, real, tracked, others)
             else:
-                blocks = backward(y, real, tracked, plan, recording, recording, False)
+                blocks = backward(
+                    y, real, tracked, plan, recording, recording, False, self._keeps_zeros
+                )
             values, *aux = [x.clone() for x in (y, *aux)]  # A copy holds no graph and no state.
         return packed(blocks, values, aux, outputs)
 
@@ -114,13 +141,21 @@ class Passes:
         """The plan of the backward pass, unless that is too large or the loop is cheaper."""
         problem, watcher = self.problem, self.watcher
         count = 1 if watcher.branches is None else count_of(watcher.branches.rows)
-        plan = make_plan(y, tracked, problem.smallest(count) if may_factor else NEVER, consumers)
+        smallest = problem.smallest(count) if may_factor and not self._keeps_zeros else NEVER
+        plan = make_plan(y, tracked, smallest, consumers)
+        self._has_factored = bool(plan.factored)
         if is_logging():
             matrices = [at for at, x in enumerate(tracked) if x.ndim > 1]
             self._log(make_plan(y, tracked, 0, consumers).opaque if may_factor else matrices)
         opaque = outputs.rows * sum([tracked[at].numel() for at in plan.opaque])
         may_loop = problem.request.reduces and watcher.is_plain and count > 1
         try:
+            if name := watcher.parameters.bypassed(problem.params):
+                raise ValueError(
+                    f"f runs a module with its own parameter in place of {name}, so the "
+                    "derivatives would miss that use; call torch.func.functional_call(model, "
+                    "params, ...), or run a module that is meant as a constant under no_grad"
+                )
             if problem.check is not None:
                 problem.check(outputs)
             if may_loop and opaque > max(_LARGE, plan.size // 2):

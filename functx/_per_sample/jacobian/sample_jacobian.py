@@ -10,6 +10,7 @@ from torch import Tensor
 
 from functx._core import pytree
 from functx._core.checks import TensorLike, as_tensor, describe
+from functx._core.devices import widest_float
 from functx._core.dtypes import accumulation_dtype, cast
 from functx._core.memory import check_fits, on_huge_pages
 from functx._core.modes import full_precision
@@ -26,6 +27,7 @@ from functx._per_sample.jacobian.blocks import (
     of_samples,
     stacked,
     to_tensors,
+    widened,
     write_entries,
 )
 from functx._per_sample.jacobian.gram import inner_products
@@ -226,9 +228,13 @@ def add_clipped(J: SampleJacobian, max_norm: float, sums: list[Tensor | None]) -
     Returns the norms of the rows.
     """
     with J._computing():
+        dtype = accumulation_dtype(J._empty.dtype)
+        if max_norm**3 < torch.finfo(dtype).tiny:  # The squares of such a norm could underflow.
+            dtype = _wide_enough_for(max_norm, dtype, J._empty.device)
+            J._blocks[:] = [widened(block, dtype) for block in J._blocks]
         # Where factors cancel, both the norm and the sum come from the same entries.
         squares, blocks = squared_norms(J._blocks)
-        norms = J._per_row(_root(total(squares)), accumulation_dtype(J._empty.dtype))
+        norms = J._per_row(_root(total(squares)), dtype)
         finite, usable = norms < math.inf, norms
         if not can_read_values(norms) or anywhere(~finite):  # A weight of zero would leave NaN.
 
@@ -241,7 +247,18 @@ def add_clipped(J: SampleJacobian, max_norm: float, sums: list[Tensor | None]) -
         while blocks:
             if (block := blocks.pop()) is not None:
                 sums[len(blocks)] = products.vjp(block, weights, sums[len(blocks)])
-    return norms
+    return cast(norms, accumulation_dtype(J._empty.dtype))
+
+
+def _wide_enough_for(max_norm: float, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    widest, own = widest_float(device), torch.finfo(dtype)
+    smallest = max(torch.finfo(widest).tiny ** (1 / 3), own.tiny / own.eps)
+    if max_norm < smallest:
+        raise ValueError(
+            f"max_norm={max_norm} is too small for gradients of {dtype} to be held to it; use at "
+            f"least {smallest:.1g}, and scale the loss up to match"
+        )
+    return widest
 
 
 def concatenated(pieces: Sequence[SampleJacobian], order: Tensor | None) -> SampleJacobian:

@@ -16,7 +16,9 @@ from torch.autograd.forward_ad import unpack_dual
 from functx._core import pytree
 from functx._core.checks import describe
 from functx._core.pytree import Flat
+from functx._core.rounding import tolerance
 from functx._per_sample.arguments.batch import Batch
+from functx._per_sample.jacobian.sample_jacobian import SampleJacobian
 from functx._torch.running import outside_transforms, running_transforms
 from functx._torch.wrappers import layers, whole_batch
 
@@ -82,6 +84,34 @@ def exchange(message: Message, own: Batch, group: Any) -> list[Batch]:
         parts.append(own.holding([x.to(like.device) for x, like in pairs]))
     parts[dist.get_rank(group)] = own
     return parts
+
+
+def mark_of(J: SampleJacobian) -> Tensor:
+    """`J` times a fixed vector, which is the same on ranks with the same function and mask."""
+    with torch.no_grad():
+        like = J._empty.real
+        steps = torch.arange(J.shape[-1], dtype=torch.int64, device=like.device)
+        vector = (steps * 2654435761 % 1021).to(like.dtype) / 512 - 1
+        mark = whole_batch(J.jvp(vector).flatten())
+    with outside_transforms():
+        return mark.cpu()
+
+
+def check_same_marks(marks: list[Tensor], group: Any) -> None:
+    """Raise on every rank unless all have found the same Jacobians for the columns."""
+    with outside_transforms():
+        first, *others = _from_all(torch.cat(marks, -1), group)
+        for rank, other in enumerate(others, 1):
+            same = other.shape == first.shape
+            if same and first.numel():  # Ranks may have other kernels, or other hardware.
+                gaps = (other - first).abs().nan_to_num(0, 0, 0)
+                size = first.abs().nan_to_num(0, 0, 0).max()
+                same = gaps.max() <= tolerance(first.dtype, first.device) ** 0.6 * size
+            if not same:
+                raise ValueError(
+                    f"ranks 0 and {rank} of group get different Jacobians for the same samples; "
+                    "give all ranks the same f, mask and buffers, as only the samples may differ"
+                )
 
 
 @contextmanager

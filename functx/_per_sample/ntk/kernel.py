@@ -14,7 +14,7 @@ from functx._core.devices import device_of
 from functx._core.eager import uncompiled
 from functx._core.pytree import Tree
 from functx._masked import Mask
-from functx._per_sample.arguments.batch import Batch, as_batch
+from functx._per_sample.arguments.batch import Batch, as_batch, is_option
 from functx._per_sample.arguments.outputs import Outputs
 from functx._per_sample.arguments.problem import Problem
 from functx._per_sample.arguments.request import Request
@@ -29,8 +29,13 @@ from functx._vmap import order_of, warned
 _PANEL_BYTES = 2**27
 
 
-def _kernel(sweep: Sweep, rows: Batch, columns: list[Batch], trace: bool) -> Tensor:
-    """The kernel of `rows` against the batches in `columns`, of which `rows` may be one."""
+def _kernel(
+    sweep: Sweep, rows: Batch, columns: list[Batch], trace: bool, marks: list[Tensor] | None = None
+) -> Tensor:
+    """The kernel of `rows` against the batches in `columns`, of which `rows` may be one.
+
+    `marks` gains the `distributed.mark_of` the columns' Jacobians.
+    """
     columns = [part for part in columns if part.size] or columns[:1]
     _expect_kernel(sweep.problem, rows, sum([part.size for part in columns]), trace)
     strips: list[Tensor] = []
@@ -41,6 +46,8 @@ def _kernel(sweep: Sweep, rows: Batch, columns: list[Batch], trace: bool) -> Ten
 
         def add_tile(other: SampleJacobian, _: int) -> None:
             tiles.append(panel.gram(other, trace=trace))
+            if marks is not None and start == 0:
+                marks.append(distributed.mark_of(other))
 
         for part in columns:
             if part is not rows:
@@ -103,7 +110,7 @@ def ntk(
         TypeError: If a parameter is not a real floating-point tensor, or `against` is no tuple or
             dict.
     """
-    request = Request("ntk", f, mask, chunk_size=chunk_size, progress=progress)
+    request = Request("ntk", f, mask, chunk_size=chunk_size, progress=progress, repeats=True)
 
     def kernel(sweep: Sweep, batch: Any, named: Any) -> Tensor:
         rows, columns = _batches(sweep.problem, batch, named)
@@ -121,8 +128,11 @@ def ntk(
                 options = {"trace": trace, "against": columns is not rows}
                 message = distributed.Message.of(problem.params, columns, **options)
             parts = distributed.exchange(message, columns, group)
+            marks: list[Tensor] = []
             with distributed.failing_together(group):
-                return eagerly(problem.request, params, _kernel, rows, parts, trace)
+                found = eagerly(problem.request, params, _kernel, rows, parts, trace, marks)
+            distributed.check_same_marks(marks, group)
+            return found
 
     def shared_kernel(params: Tree, /, *batch: Any, **named: Any) -> Tensor:
         return warned(*uncompiled(shared)(params, batch, named))
@@ -199,7 +209,7 @@ def _batches(
             f"got {got}; for one tensor write against=(x,), and for a DataLoader's list "
             "against=tuple(batch)"
         )
-    shared = {k: x for k, x in named.items() if x is None or isinstance(x, bool | str)}
+    shared = {k: x for k, x in named.items() if is_option(x)}
     if {*shared, *others} != set(named):
         raise ValueError(
             f"against has the keys {list(others)}, but the batch has {list(named)}; give it the "

@@ -1,0 +1,28 @@
+"""What the compiler's front end has traced so far, which it has no public way to show."""
+
+from typing import Any
+
+from torch import Tensor
+
+from functx._torch.constants import while_tracing
+
+
+def _steps() -> list[Any]:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    nodes = InstructionTranslator.current_tx().output.graph.nodes
+    return [node for node in nodes if node.op.startswith("call_")]
+
+
+@while_tracing
+def steps_traced() -> int:
+    """How many calls the graph holds."""
+    return len(_steps())
+
+
+@while_tracing
+def reads_earlier_tensors(first: int, last: int, start: int) -> bool:
+    """Whether a call from `start` on takes a tensor that one from `first` to `last` has made."""
+    steps = _steps()
+    earlier = {x for x in steps[first:last] if isinstance(x.meta.get("example_value"), Tensor)}
+    return any(earlier.intersection(step.all_input_nodes) for step in steps[start:])

@@ -316,3 +316,16 @@ def SparseMatrix__solve(device, n):
 def custom_root(device, n):
     root = fx.custom_root(lambda x, a: x**3 - a, lambda x, a: np.cbrt(a.cpu().numpy()))
     return with_gradient(lambda a: root(torch.ones_like(a), a), 1 + randn(device, 3 * n).abs())
+
+
+def _either_sign(device, n):
+    """Rows that start with a positive number and with a negative one, in turn."""
+    return (randn(device, 4 * n, 3).abs() + 0.1) * torch.tensor([[1], [-1]] * 2 * n).to(device)
+
+
+def _vmap(device, n):
+    branching = fx.vmap(lambda x: x.sqrt() if x[0] > 0 else x.sin())
+    return with_gradient(branching, _either_sign(device, n))
+
+
+JOBS["vmap"] = _vmap

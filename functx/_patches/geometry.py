@@ -129,11 +129,13 @@ def patches_shape(shape: Sequence[int], axes: Sequence[Axis]) -> list[int]:
 
 
 def _is_sequence(value: object) -> bool:
-    return isinstance(value, (tuple, list, range))
+    return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
 
 
 def as_list(dim: Any) -> list[Any]:
-    return list(dim) if _is_sequence(dim) else [dim]
+    if not _is_sequence(dim):
+        return [dim]
+    return dim.tolist() if hasattr(dim, "tolist") else list(dim)
 
 
 def resolve_dims(dim: Any, ndim: int, of: str = "the input") -> list[int]:
@@ -170,7 +172,7 @@ def one_per_dim(values: Any, count: int, name: str, hint: str = "") -> list[Any]
             f"{name}={values} has {len(values)} entries, but dim has {count}; "
             f"pass one value, or one entry per dim{hint}"
         )
-    return list(values)
+    return as_list(values)
 
 
 def _padding_entries(padding: Any, count: int, nested: bool) -> list[Any]:

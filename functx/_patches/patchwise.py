@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from functx._core.checks import TensorLike, as_tensor, check_callable, describe,
 from functx._core.chunking import check_chunk_size, chunked
 from functx._core.dtypes import is_inexact
 from functx._patches.canvas import Canvas
+from functx._patches.convolutions import convolve_as_autocast, convolve_by_onednn, suits_onednn
 from functx._patches.geometry import Axis, Ints, as_list, axes_of, check_mode, per_dim
 from functx._patches.resolution import Resolutions, Scale, tiled_dims
+from functx._patches.seams import check_halos
 from functx._patches.tiling import Box, Run, Windows, chunks_of, runs_along
-from functx._patches.volumes import convolve_by_onednn, suits_onednn
 from functx._patches.windows import check_window
 from functx._portable import transformable
 from functx._torch.calls import Calls
@@ -36,6 +38,7 @@ def patchwise(
     window: TensorLike | str | None = None,
     chunk_size: int | None = None,
     progress: bool = False,
+    check: bool = True,
 ) -> Callable[[TensorLike], Any]:
     """Make a function that runs `f` on tiles of its input and blends the results.
 
@@ -72,11 +75,12 @@ def patchwise(
             its halo, at the resolution of the input or of an output.
         chunk_size: How many tiles to run at a time. By default, all.
         progress: Whether to show a bar over the chunks.
+        check: Whether to try on a few small windows that each `halo` above 0 covers `f`'s reach.
 
     Raises:
         TypeError: If `f` returns anything but floating or complex tensors.
-        ValueError: If `step` exceeds `size`, a length does not scale to a whole number, or `f`
-            returns other extents. The message gives the value that would fit.
+        ValueError: If `step` exceeds `size`, a length does not scale to a whole number, `f`
+            returns other extents or reaches beyond its halo, or the tiles would not fit in memory.
     """
     check_callable(f, "patchwise")
     check_mode(padding_mode)
@@ -90,8 +94,9 @@ def patchwise(
         raise ValueError(
             f"step={step} leaves gaps between tiles of size={size}; use a smaller step"
         )
-    if not isinstance(valid, bool):
-        raise TypeError(f"valid must be True or False, got {describe(valid)}")
+    for name, flag in (("valid", valid), ("check", check)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {describe(flag)}")
     resolutions = Resolutions(scale, sizes, steps, halos, valid)
     scaled = [[r.of(k) for r, k in zip(along, sizes, strict=True)] for along in resolutions.all]
     check_window(window, sizes, *scaled)
@@ -107,7 +112,8 @@ def patchwise(
     def tiled(x: TensorLike, /) -> Any:
         x = as_tensor(x, "x")
         axes = axes_of(x.shape, dim, sizes, steps, 1, "cover", padding_mode)
-        blocks: list[Box] = list(itertools.product(*[runs_of(d, a) for d, a in enumerate(axes)]))
+        runs = [runs_of(d, axis) for d, axis in enumerate(axes)]
+        blocks: list[Box] = list(itertools.product(*runs))
         chunks = [chunks_of(block, axes, chunk_size, usual) for block in blocks]
         order = [(block, at) for block, boxes in enumerate(chunks) for at in range(len(boxes))]
         if not padded and len(order) > 2:  # The last window decides the extents of the result.
@@ -121,8 +127,8 @@ def patchwise(
             leaves, skeleton = _on_windows(f, windows.read(block, chunk), chunk_size == 1)
             extents, form = [run.extent for run in box], []
             for at, along in enumerate(resolutions.of_outputs(skeleton)):
-                y, name = leaves[at], pytree.leaf_name("the output of f", skeleton, at)
-                dims = tiled_dims(y.shape[1:], dim, extents, along, name)
+                y = leaves[at]
+                dims = tiled_dims(y.shape[1:], dim, extents, along, skeleton, at)
                 form.append(tuple([-1 if d in dims else n for d, n in enumerate(y.shape[1:])]))
                 if not forms:
                     canvases.append(Canvas(y, axes, dims, along, window, padded, len(order)))
@@ -136,10 +142,21 @@ def patchwise(
             for canvas, y in zip(canvases, leaves, strict=True):
                 canvas.add(y, box, block, chunk)
 
+        def on_one(window: Tensor) -> list[Tensor]:
+            try:
+                return [y[0] for y in _on_windows(f, window[None], chunk_size == 1).leaves]
+            except RuntimeError as error:
+                error.add_note("patchwise was trying the halo on a window; check=False does not")
+                raise
+
+        passed = None
         with chunked(len(order), 1, progress, "patchwise") as parts:
             for part in parts:
                 run_and_blend(*order[part.start])
-        return pytree.unflatten(forms[0], [canvas.finish(blocks) for canvas in canvases])
+                if part.start == 0 and check:  # The outputs are now known to be in order.
+                    passed = check_halos(on_one, x, axes, runs, halos, valid, canvases)
+        first, *others = [canvas.finish(blocks) for canvas in canvases]
+        return pytree.unflatten(forms[0], [passed(first) if passed else first, *others])
 
     return named_after(f, tiled)
 
@@ -166,7 +183,8 @@ def _on_windows(f: Callable[[Tensor], Any], windows: Tensor, direct: bool) -> py
         with Calls(convolve_by_onednn):
             return _on_windows(transformable(f), windows, direct=True)
     try:
-        leaves = list(torch.vmap(transformable(on_window), randomness="different")(windows))
+        with Calls(convolve_as_autocast) if torch.is_autocast_enabled("cpu") else nullcontext():
+            leaves = list(torch.vmap(transformable(on_window), randomness="different")(windows))
     except RuntimeError as error:
         error.add_note("patchwise ran f under vmap; chunk_size=1 calls it directly on each tile")
         raise

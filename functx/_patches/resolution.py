@@ -68,35 +68,55 @@ class Resolutions:
 
 
 def tiled_dims(
-    shape: Sequence[int], dim: Ints, window: Sequence[int], along: Sequence[Resolution], name: str
+    shape: Sequence[int],
+    dim: Ints,
+    window: Sequence[int],
+    along: Sequence[Resolution],
+    skeleton: pytree.Skeleton,
+    at: int,
 ) -> list[int]:
-    """Where `dim` is in the output `name`, which has `shape` for a `window` of these extents."""
+    """Where `dim` is in output number `at`, which has `shape` for a `window` of these extents."""
+    name = pytree.leaf_name("the output of f", skeleton, at)
     fix = "return a tensor that has those dims"
     if all(-len(shape) <= d < len(shape) for d in as_list(dim)):
         dims = resolve_dims(dim, len(shape), of=name)
         got = [shape[d] for d in dims]
         if all(r.allows(w, n) for r, w, n in zip(along, window, got, strict=True)):
             return dims
-        fix = _what_would_fit(window, got, along)
+        fix = _what_would_fit(window, got, along, pytree.dotted(pytree.paths(skeleton)[at]))
     wanted = tuple([r.of(w - 2 * r.dropped) for r, w in zip(along, window, strict=True)])
     duty = f"turn a tile's extents {tuple(window)} into {wanted}"
     duty = f"keep a tile's extents {wanted}" if wanted == tuple(window) else duty
     raise ValueError(f"f must {duty} along dim={dim}, but {name} has shape {tuple(shape)}; {fix}")
 
 
-def _what_would_fit(window: Sequence[int], got: Sequence[int], along: Sequence[Resolution]) -> str:
-    def argument(values: list[float]) -> str:
-        texts = [f"{value:.12g}" for value in values]
+def _what_would_fit(
+    window: Sequence[int], got: Sequence[int], along: Sequence[Resolution], key: str
+) -> str:
+    def argument(values: Sequence[Any]) -> str:
+        texts = [str(x) if x != round(x, 6) else f"{float(x):.12g}" for x in values]
         return texts[0] if len(set(texts)) == 1 else f"({', '.join(texts)})"
 
-    triples = list(zip(window, got, along, strict=True))
-    scales = [n / max(w - 2 * r.dropped, 1) for w, n, r in triples]
+    triples, fixes = list(zip(window, got, along, strict=True)), []
     halos = [(w - n * r.unit / r.scaled) / 2 for w, n, r in triples]
-    fixes = [f"if f changes the resolution, pass scale={argument(scales)}"]
     if any(r.dropped for r in along) and not any(halos):
-        fixes.insert(0, "if f pads its input, pass valid=False")
+        fixes.append("if f pads its input, pass valid=False")
     elif all(halo >= 0 and halo.is_integer() for halo in halos):
-        fixes.insert(0, f"if f drops the borders, pass valid=True and halo={argument(halos)}")
+        fixes.append(f"if f drops the borders, pass valid=True and halo={argument(halos)}")
+    # A scale must turn the size, the step and the halo into whole numbers, and so their unit.
+    ratios = [Fraction(n, max(w - 2 * r.dropped, 1)) for w, n, r in triples]
+    nearest = [
+        r._replace(scaled=max(round(x * r.unit), 1)) for x, r in zip(ratios, along, strict=True)
+    ]
+    if all(r.allows(w, n) for w, n, r in zip(window, got, nearest, strict=True)):
+        scale = argument([Fraction(r.scaled, r.unit) for r in nearest])
+        scale = f"{{{key!r}: {scale}}}" if key else scale
+        fixes.append(f"if f changes the resolution, pass scale={scale}")
+    else:
+        fixes.append(
+            "if f changes the resolution, make size, step and halo multiples of its stride, and "
+            "then pass its scale"
+        )
     return "; ".join(fixes)
 
 
@@ -112,14 +132,16 @@ def _resolution(scale: Any, size: int, step: int, halo: int, valid: bool) -> Res
     scale = float(scale)
     if not 0 < scale < math.inf:
         raise ValueError(f"scale must be positive and finite, got {scale:g}")
-    unit = 0
-    for name, length in (("size", size), ("step", step), ("halo", 0 if valid else halo)):
+    lengths = {"size": size, "step": step, "halo": 0 if valid else halo}
+    unit = math.gcd(size, math.gcd(step, lengths["halo"]))
+    for name, length in lengths.items():
         if abs(length * scale - round(length * scale)) > 1e-7 * length * scale:
             exact = Fraction(scale).limit_denominator(10**6).denominator
+            fix = f"use a multiple of {exact}, such as {name}={-(-length // exact) * exact}"
+            if abs(round(unit * scale) - unit * scale) < 0.02 * unit * scale:  # as 0.33 for a third
+                fix = f"write it exactly, as scale={Fraction(round(unit * scale), unit)}, or {fix}"
             raise ValueError(
                 f"{name}={length} at scale={scale:g} is {length * scale:g} elements of the output; "
-                f"use a multiple of {exact}, such as {name}={-(-length // exact) * exact}, or an "
-                f"exact scale, such as {max(round(length * scale), 1)}/{length}"
+                f"{fix}"
             )
-        unit = math.gcd(unit, length)
     return Resolution(unit, round(unit * scale), halo if valid else 0)

@@ -89,7 +89,12 @@ class Windows:
     ) -> None:
         self.x, self.axes, self.mode, self.chunks = x, axes, mode, chunks
         self.precut: list[Sequence[Tensor]] = []
-        if may_be_differentiated(x):  # The backward pass of each slice would cost all of `x`.
+        at_once = may_be_differentiated(x)  # The backward pass of each slice would cost all of `x`.
+        held = [_elements(x, axes, box) for box in (blocks if at_once else [c[0] for c in chunks])]
+        needed = (sum(held) if at_once else max(held)) * x.element_size()
+        fix = "use a larger step" + ("" if at_once else " or smaller chunks")
+        check_fits(needed, x.device, "the tiles that are held at once", fix, [x])
+        if at_once:
             wide = widened(x)
             for block, boxes in zip(blocks, chunks, strict=True):
                 windows = _cut(wide, axes, mode, block).to(x.dtype).flatten(0, len(axes) - 1)
@@ -103,17 +108,21 @@ class Windows:
         return grid.clone(memory_format=torch.contiguous_format).flatten(0, len(self.axes) - 1)
 
 
+def _elements(x: Tensor, axes: Sequence[Axis], box: Box) -> int:
+    shape = list(x.shape)
+    for axis, run in zip(axes, box, strict=True):
+        shape[axis.dim] = run.windows * run.extent
+    return math.prod(shape)
+
+
 def _cut(x: Tensor, axes: Sequence[Axis], mode: str, box: Box) -> Tensor:
     """`[*grid, *window]`."""
-    local, shape = [], list(x.shape)
+    local = []
     for axis, run in zip(axes, box, strict=True):
         length = (run.windows - 1) * axis.step + run.extent
         before, after = max(-run.start, 0), max(run.start + length - axis.extent, 0)
         inside = length - before - after
         local.append(Axis(axis.dim, inside, run.extent, axis.step, 1, before, after))
-        shape[axis.dim] = run.windows * run.extent
-    needed, fix = math.prod(shape) * x.element_size(), "use a larger step or smaller chunks"
-    check_fits(needed, x.device, "the tiles that are held at once", fix, [x])
     if mode == "constant" or all(axis.padded == axis.extent for axis in local):
         for axis, run in zip(local, box, strict=True):
             x = x.narrow(axis.dim, run.start + axis.before, axis.extent)

@@ -147,7 +147,8 @@ def test_any_function_is_blended_as_by_a_loop(data, window, scale, chunk_size, t
     sizes, halos = [s + n for s, n in zip(steps, pair(0, 2), strict=True)], [*halos, pair(0, 2)[0]]
     window = randn(*[k * scale for k in sizes]).exp() if window == "tensor" else window
     options = {"halo": halos, "scale": scale, "window": window, "chunk_size": chunk_size}
-    got = patchwise(f, (0, 1), sizes, steps, **options)(x.clone().requires_grad_(tracked))
+    tiled = patchwise(f, (0, 1), sizes, steps, check=False, **options)
+    got = tiled(x.clone().requires_grad_(tracked))
     assert_close(got, by_a_loop(f, x, sizes, steps, halos, scale, window))
 
 
@@ -197,13 +198,13 @@ def test_the_windows_that_f_sees(extent, options, windows):
         return window[2:-2] if options else window
 
     x = torch.arange(float(extent))
-    assert torch.equal(patchwise(f, 0, 8, 8, halo=2, chunk_size=1, **options)(x), x)
+    assert torch.equal(patchwise(f, 0, 8, 8, halo=2, chunk_size=1, check=False, **options)(x), x)
     assert sorted(seen) == windows
 
 
 def test_windows_of_one_shape_run_together():
     shapes = []
-    f = patchwise(lambda t: shapes.append(tuple(t.shape)) or t, (0, 1), 8, 8, halo=2)
+    f = patchwise(lambda t: shapes.append(tuple(t.shape)) or t, (0, 1), 8, 8, halo=2, check=False)
     f(torch.ones(51, 45))
     assert sorted(shapes) == list(itertools.product((10, 12, 13), (7, 10, 12)))
 
@@ -211,7 +212,7 @@ def test_windows_of_one_shape_run_together():
 @given(st.integers(1, 99), st.integers(1, 9), st.integers(0, 5), st.integers(1, 12))
 def test_f_is_given_no_more_than_by_windows_that_are_moved_inward(n, step, overlap, halo):
     seen, window = [], step + overlap + 2 * halo
-    options = {"halo": halo, "chunk_size": 1}
+    options = {"halo": halo, "chunk_size": 1, "check": False}
     patchwise(lambda t: seen.append(len(t)) or t, 0, step + overlap, step, **options)(torch.ones(n))
     count = len(range(0, max(n - window, 0) + step, step))
     assert len(seen) <= count and sum(seen) <= count * window

@@ -185,7 +185,7 @@ def _on_windows(f: Callable[[Tensor], Any], windows: Tensor, direct: bool) -> py
     try:
         with Calls(convolve_as_autocast) if torch.is_autocast_enabled("cpu") else nullcontext():
             leaves = list(torch.vmap(transformable(on_window), randomness="different")(windows))
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         error.add_note("patchwise ran f under vmap; chunk_size=1 calls it directly on each tile")
         raise
     return pytree.Flat(leaves, skeletons[0])

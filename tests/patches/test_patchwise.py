@@ -182,7 +182,7 @@ def test_stock_sequence_layers_run_on_tiles():
 
 @pytest.mark.parametrize("f", [lambda t: t if t.sum() > 0 else -t, torch.nn.BatchNorm1d(4)])
 def test_f_that_vmap_refuses_is_pointed_to_single_tiles(f):
-    with pytest.raises(RuntimeError, match="chunk_size=1"):
+    with pytest.raises((RuntimeError, ValueError), match="chunk_size=1"):
         patchwise(f, 0, 5, 2)(torch.randn(9, 4))
 
 

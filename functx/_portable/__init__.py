@@ -1,7 +1,15 @@
 """Stand-ins for the operators of torch that a transform cannot run, or gets wrong."""
 
 from functx._portable import operators
-from functx._portable.mode import PortableKernels, transformable
+from functx._portable.applying import has_rules
+from functx._portable.mode import PortableKernels, seeing_hidden_calls, transformable
 from functx._portable.operators.indexing import Views
 
-__all__ = ["PortableKernels", "Views", "operators", "transformable"]
+__all__ = [
+    "PortableKernels",
+    "Views",
+    "has_rules",
+    "operators",
+    "seeing_hidden_calls",
+    "transformable",
+]

@@ -8,9 +8,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from functx._portable.custom_functions import apply_custom_function, refuse_dropped_jvp
+from functx._portable.custom_operators import call_operator
 from functx._portable.rules import BODIES, RULES, Rule
 from functx._torch.functions import apply_function
+from functx._torch.operators import OPERATOR_TYPES
 from functx._torch.signatures import bind
+
+_OTHERS = {Tensor.norm, apply_function}
 
 
 def apply_rules(
@@ -38,8 +42,15 @@ def apply_rules(
             with mode:
                 return body(*args, **kwargs)
     if func is apply_function:
-        return apply_custom_function(mend, *args, **kwargs)
+        return apply_custom_function(mend, func, *args, **kwargs)
+    if type(func) in OPERATOR_TYPES:
+        return call_operator(mend, func, args, kwargs)
     return func(*args, **kwargs)
+
+
+def has_rules(func: Any) -> bool:
+    """False only if, uncompiled, `apply_rules` would do nothing but call `func`."""
+    return func in RULES or func in BODIES or func in _OTHERS or type(func) in OPERATOR_TYPES
 
 
 def _tensors_in(args: tuple[Any, ...], kwargs: Any) -> list[Tensor]:

@@ -1,15 +1,20 @@
 """`transformable`, and its mode, which runs each operator by its rule."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from functx._core.checks import check_callable, named_after
 from functx._portable.applying import apply_rules
+from functx._portable.custom_functions import apply_custom_function
 from functx._portable.followers import FOLLOWERS, Follower
+from functx._portable.scripts import call_script
 from functx._torch.constants import only_inlined
+from functx._torch.redirecting import Redirection
 from functx._torch.spellings import is_mode_on
 
 _P = ParamSpec("_P")
@@ -43,12 +48,18 @@ def transformable(f: Callable[_P, _R], /) -> Callable[_P, _R]:
     check_callable(f, "transformable")
 
     def portable(*args: Any, **kwargs: Any) -> Any:  # The compiler cannot trace `_P.args`.
-        if is_mode_on(PortableKernels):
-            return f(*args, **kwargs)
-        with PortableKernels():
-            return f(*args, **kwargs)
+        with seeing_hidden_calls():
+            if is_mode_on(PortableKernels):
+                return f(*args, **kwargs)
+            with PortableKernels():
+                return f(*args, **kwargs)
 
     return named_after(f, portable)
+
+
+def seeing_hidden_calls() -> AbstractContextManager[None]:
+    """Let `PortableKernels` reach what torch shows to no mode: `Function.apply` and TorchScript."""
+    return nullcontext() if is_dynamo_compiling() else _REDIRECTION
 
 
 class PortableKernels(TorchFunctionMode):
@@ -77,3 +88,8 @@ class PortableKernels(TorchFunctionMode):
     def again(self) -> "PortableKernels":
         """The mode for a checkpoint to run a part of `f` in again, under transforms of its own."""
         return PortableKernels()
+
+
+_REDIRECTION = Redirection(
+    PortableKernels, partial(apply_custom_function, transformable), call_script
+)

@@ -23,10 +23,10 @@ from torch.compiler import is_compiling
 from functx._core.dtypes import accumulation_dtype, cast, is_inexact
 from functx._core.modes import full_precision
 from functx._torch.questions import anywhere, can_read_values, may_be_differentiated
-from functx._torch.running import in_forward_ad, in_transform
+from functx._torch.running import in_forward_ad, in_transform, outside_transforms
 from functx._torch.signatures import Signature, signature_of
 from functx._torch.spellings import body_of, spellings
-from functx._torch.wrappers import derivatives_of, is_batched
+from functx._torch.wrappers import derivatives_of, is_batched, whole_batch
 
 Function: TypeAlias = Callable[..., Any]
 When: TypeAlias = Callable[[Sequence[Tensor]], bool]
@@ -44,6 +44,18 @@ def differentiated(tensors: Sequence[Tensor]) -> bool:
     cannot be seen from the forward pass."""
     recording = torch.is_grad_enabled()
     return any((recording and x.requires_grad) or may_be_differentiated(x) for x in tensors)
+
+
+def known_to_be_differentiated(tensors: Sequence[Tensor]) -> bool:
+    """For arguments that seldom are. The compiler shows no tangent, so any may have one there."""
+    if is_compiling():
+        return any(x.requires_grad or (in_forward_ad() and x.is_floating_point()) for x in tensors)
+    return any(is_inexact(x.dtype) and any(derivatives_of(x)) for x in tensors)
+
+
+def transformed(tensors: Sequence[Tensor]) -> bool:
+    """For a kernel that `vmap` would also run on each example in turn."""
+    return in_transform() or differentiated(tensors)
 
 
 def in_forward_mode(_: Sequence[Tensor]) -> bool:
@@ -185,6 +197,15 @@ def _with_derivatives(value: Tensor, spelled: Tensor) -> Tensor:
     same_infinity = (fixed == value) & fixed.isinf()
     moving = torch.where(fixed.isfinite(), value - (fixed - spelled), value)
     return torch.where(same_infinity | (fixed.isnan() & value.isnan()), spelled, moving)
+
+
+def largest(sizes: Tensor, bound: int) -> int:
+    """The largest of `sizes` in any example, or `bound` where values cannot be read."""
+    if not can_read_values(sizes):
+        return bound
+    every = whole_batch(sizes)
+    with outside_transforms():
+        return int(every.max())
 
 
 def widened(x: Tensor) -> Tensor:

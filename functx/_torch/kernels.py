@@ -12,6 +12,11 @@ pack_padded = torch._pack_padded_sequence
 pad_packed = torch._pad_packed_sequence
 
 
+def is_held_elsewhere(x: Tensor) -> bool:
+    """Whether a view, a transform's wrapper or a graph holds `x`, besides its Python object."""
+    return x._use_count() > 1  # type: ignore[attr-defined]
+
+
 def project_for_attention(
     q: Tensor, k: Tensor, v: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Sequence[Tensor]:

@@ -6,7 +6,33 @@ from typing import Any, TypeAlias
 
 import torch
 
+from functx._torch.constants import while_tracing
+
 Operator: TypeAlias = torch._ops.OpOverload
+OPERATOR_TYPES = {Operator, torch._ops.OpOverloadPacket}
+
+
+@while_tracing
+def is_foreign(func: Any) -> bool:
+    """Whether an operator of `torch.ops`, or an overload of one, is neither ATen's nor functx's."""
+    name = name_of(func) if isinstance(func, Operator) else func._qualified_op_name
+    return not name.startswith(("aten::", "prim::", "prims::", "functx::"))
+
+
+def overload_for(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operator:
+    """The overload that a call of an operator of `torch.ops` runs."""
+    if isinstance(func, Operator):
+        return func
+    return getattr(func, torch._C._jit_resolve_packet(func._qualified_op_name, *args, **kwargs))
+
+
+def split_arguments(
+    op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """All arguments of a call: those that may come by position, and those that may not."""
+    named = named_arguments(op, args, kwargs)
+    options = {a.name: named.pop(a.name) for a in op._schema.arguments if a.kwarg_only}
+    return list(named.values()), options
 
 
 def name_of(op: Operator) -> str:

@@ -3,9 +3,12 @@
 from functx._portable.operators import (  # noqa: F401
     activations,
     attention,
+    constants,
+    ctc,
     determinants,
     distances,
     eigenvalues,
+    experts,
     indexing,
     leaves,
     linear,
@@ -19,4 +22,5 @@ from functx._portable.operators import (  # noqa: F401
     scans,
     shapes,
     solves,
+    sparse,
 )

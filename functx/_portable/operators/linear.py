@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from functx._core.modes import full_precision, is_autocast
 from functx._portable.rules import always, beyond_one_reverse_pass, differentiates, replaces
 
 _TRANSPOSED = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -14,8 +15,12 @@ _TRANSPOSED = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 
 @replaces("bilinear", when=always)
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    halfway = torch.unflatten(F.linear(input2, weight.flatten(0, 1)), -1, weight.shape[:2])
-    output = (halfway @ input1[..., None]).squeeze(-1)
+    if is_autocast(weight.device):  # which runs it in the widest of its types
+        dtype = torch.promote_types(torch.promote_types(input1.dtype, input2.dtype), weight.dtype)
+        input1, input2, weight = (x.to(dtype) for x in (input1, input2, weight))
+    with full_precision(weight.device):
+        halfway = torch.unflatten(F.linear(input2, weight.flatten(0, 1)), -1, weight.shape[:2])
+        output = (halfway @ input1[..., None]).squeeze(-1)
     return output if bias is None else output + bias
 
 
@@ -24,8 +29,8 @@ def _for_each(dims: int, sizes: int | Sequence[int]) -> list[int]:
     return sizes * (dims // len(sizes))
 
 
-def _pads_output(*args: Any, output_padding: Any = 0, **_: Any) -> bool:
-    return any(_for_each(3, args[5] if len(args) > 5 else output_padding))
+def _pads_output(*args: Any, **_: Any) -> bool:
+    return len(args) > 5 and any(_for_each(3, args[5]))
 
 
 @differentiates(*_TRANSPOSED, when=beyond_one_reverse_pass, only=_pads_output)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from functx._core.dtypes import accumulation_dtype, cast
 from functx._core.guards import checked
@@ -17,14 +18,16 @@ from functx._portable.rules import (
     differentiates,
     looks_inside,
     replaces,
+    transformed,
     widened,
 )
-from functx._torch.running import in_transform
+from functx._torch.running import in_forward_ad, in_transform
+from functx._torch.wrappers import is_batched
 
 # Older kernels have no second derivative, which plain autograd may ask for later.
 _GRID_FAULT = differentiated if torch.__version__ < "2.13" else beyond_one_reverse_pass
 
-looks_inside(F.embedding_bag, when=always)
+looks_inside(F.embedding, F.embedding_bag, when=always)
 looks_inside(F.max_unpool1d, F.max_unpool2d, F.max_unpool3d, when=differentiated)
 looks_inside(F.grid_sample, when=_GRID_FAULT)
 
@@ -33,15 +36,26 @@ _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
-@replaces(F.embedding, when=always, only=lambda *_, sparse=False, **__: sparse)
-def _sparse_embedding(*args: Any, **kwargs: Any) -> Tensor:
+def _needs_mending(
+    weight: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> bool:
+    return sparse or (padding >= 0 and _forgets_padding(weight))
+
+
+def _forgets_padding(weight: Tensor) -> bool:
+    """Forward mode moves the row at `padding_idx`, and so does `vmap` in all tables but one."""
+    return in_forward_ad() or (in_transform() and (is_compiling() or is_batched(weight)))
+
+
+@replaces("embedding", when=always, only=_needs_mending)
+def _embedding(
+    weight: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Tensor:
     """No transform carries a sparse gradient."""
-    return F.embedding(*args, **{**kwargs, "sparse": False})
-
-
-def _is_transformed(tensors: Sequence[Tensor]) -> bool:
-    """`vmap` would run the kernel on each example in turn."""
-    return in_transform() or differentiated(tensors)
+    rows = torch.embedding(weight, ids, padding, by_frequency)
+    if padding >= 0 and _forgets_padding(weight):
+        return torch.where((ids == padding)[..., None], rows.detach(), rows)
+    return rows
 
 
 def _has_true_derivative(
@@ -50,7 +64,7 @@ def _has_true_derivative(
     return not scale_grad_by_freq
 
 
-@replaces("embedding_bag", when=_is_transformed, only=_has_true_derivative)
+@replaces("embedding_bag", when=transformed, only=_has_true_derivative)
 def _embedding_bag(
     weight: Tensor,
     indices: Tensor,

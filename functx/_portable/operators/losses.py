@@ -1,6 +1,7 @@
 """Losses that read their arguments' values, lack a derivative, or are made of torch's norms."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,18 +15,36 @@ from functx._portable.rules import (
     differentiated,
     differentiates,
     in_forward_mode,
+    known_to_be_differentiated,
     looks_inside,
     replaces,
+    surrounds,
 )
 
 looks_inside(
     F.cosine_embedding_loss,
+    F.hinge_embedding_loss,
+    F.huber_loss,
+    F.mse_loss,
     F.soft_margin_loss,
     F.triplet_margin_loss,
     F.triplet_margin_with_distance_loss,
     when=in_forward_mode,
 )
 looks_inside(F.multi_margin_loss, F.multilabel_margin_loss, when=differentiated)
+
+
+def _in_other_arguments(tensors: Sequence[Tensor]) -> bool:
+    """Reverse mode refuses a loss's weights, and forward mode takes them for constants."""
+    return known_to_be_differentiated(tensors[1:])
+
+
+def _has_bytes(tensors: Sequence[Tensor]) -> bool:
+    return len(tensors) > 1 and tensors[1].dtype == torch.uint8
+
+
+looks_inside(F.binary_cross_entropy, F.binary_cross_entropy_with_logits, when=_in_other_arguments)
+looks_inside(F.cross_entropy, F.nll_loss, when=lambda xs: _has_bytes(xs) or _in_other_arguments(xs))
 
 _REDUCTIONS = ("none", "mean", "sum")  # as ATen numbers them
 
@@ -55,6 +74,89 @@ def _gaussian_nll_loss(
     var = torch.where(var < eps, var - var.detach() + eps, var)  # torch keeps the gradient too.
     losses = (var.log() + (input - target) ** 2 / var) / 2
     return _reduced(losses + full * math.log(2 * math.pi) / 2, _REDUCTIONS.index(reduction))
+
+
+@differentiates("binary_cross_entropy", when=_in_other_arguments)
+def _binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1
+) -> Tensor:
+    no, yes = (
+        F.binary_cross_entropy(input, torch.full_like(input, label), reduction="none")
+        for label in (0, 1)
+    )
+    losses = target * yes + (1 - target) * no
+    return _reduced(losses if weight is None else weight * losses, reduction)
+
+
+@differentiates("binary_cross_entropy_with_logits", when=_in_other_arguments)
+def _binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
+    reduction: int = 1,
+) -> Tensor:
+    share = target if pos_weight is None else pos_weight * target
+    losses = (target - 1) * F.logsigmoid(-input) - share * F.logsigmoid(input)
+    return _reduced(losses if weight is None else weight * losses, reduction)
+
+
+@surrounds("cross_entropy_loss", "nll_loss", "nll_loss_nd", when=_has_bytes)
+def _with_long_labels(loss: Any, input: Tensor, target: Tensor, *args: Any) -> Any:
+    """`vmap` gathers by the labels."""
+    return loss(input, target.long(), *args)
+
+
+def _weighs_labels(input: Tensor, target: Tensor, weight: Any = None, *_: Any) -> bool:
+    return weight is not None and not target.is_floating_point()
+
+
+@differentiates(
+    "nll_loss", "nll_loss_nd", "nll_loss2d", when=_in_other_arguments, only=_weighs_labels
+)
+def _nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+) -> Tensor:
+    scores = input.movedim(1, -1) if input.ndim > 1 else input
+    target = target.reshape(scores.shape[:-1]).long()
+    counted = target != ignore_index
+    labels = torch.where(counted, target, 0)[..., None]
+    weights = torch.where(counted, weight[labels].squeeze(-1), 0)
+    losses = -weights * torch.where(counted, scores.gather(-1, labels).squeeze(-1), 0)
+    if smoothing:
+        even = -(torch.where(counted[..., None], scores, 0) * weight).mean(-1)
+        losses = (1 - smoothing) * losses + smoothing * even
+    return losses.sum() / weights.sum() if reduction == 1 else _reduced(losses, reduction)
+
+
+@differentiates("cross_entropy_loss", when=_in_other_arguments, only=_weighs_labels)
+def _cross_entropy(input: Tensor, *args: Any) -> Tensor:
+    return _nll_loss(input.log_softmax(int(input.ndim > 1)), *args)
+
+
+@differentiates("mse_loss", when=in_forward_mode)
+def _mse_loss(input: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+    return _reduced((input - target).square(), reduction)
+
+
+@differentiates("huber_loss", when=in_forward_mode)
+def _huber_loss(input: Tensor, target: Tensor, reduction: int = 1, delta: float = 1.0) -> Tensor:
+    error = input - target
+    slope = F.hardtanh(error, -delta, delta)
+    return _reduced(slope * (error - slope / 2), reduction)
+
+
+@differentiates("hinge_embedding_loss", when=in_forward_mode)
+def _hinge_embedding_loss(
+    input: Tensor, target: Tensor, margin: float = 1.0, reduction: int = 1
+) -> Tensor:
+    apart = torch.where(target != 1, (margin - input).clamp(min=0), 0)
+    return _reduced(apart + torch.where(target != -1, input, 0), reduction)
 
 
 @differentiates("soft_margin_loss", when=in_forward_mode)
@@ -121,5 +223,11 @@ if hasattr(F, "linear_cross_entropy"):
     @replaces(F.linear_cross_entropy, when=differentiated)
     def _linear_cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
         """The chunked form works out its gradient going forward, and holds it as a constant."""
+        weight = kwargs.get("weight")
+        if weight is not None and known_to_be_differentiated([weight]):
+            raise NotImplementedError(
+                "linear_cross_entropy has no derivative in the classes' weights; detach them, or "
+                "call linear and then cross_entropy"
+            )
         kwargs["options"] = None
         return F.linear_cross_entropy(*args, **kwargs)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from functx._core.modes import is_autocast
 from functx._portable.rules import always, replaces
 from functx._torch.frames import flattens_recurrent_weights
 from functx._torch.kernels import pack_padded, pad_packed
@@ -43,6 +44,14 @@ def _relu_step(from_input: Tensor, from_hidden: Tensor, _: Sequence[Tensor]) -> 
     return [(from_input + from_hidden).relu()]
 
 
+def _narrowed(state: Sequence[Tensor]) -> list[Tensor]:
+    """The state as a fused kernel under autocast takes it. Products narrow everything else."""
+    device = state[0].device
+    if not is_autocast(device) or state[0].dtype == torch.float64:
+        return list(state)
+    return [part.to(torch.get_autocast_dtype(device.type)) for part in state]
+
+
 def _cell(
     step: Step,
     input: Tensor,
@@ -53,6 +62,7 @@ def _cell(
     b_hh: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, ...]:
     state = [hx] if isinstance(hx, Tensor) else hx
+    state = state if input.is_cpu else _narrowed(state)
     wanted = (input.shape[0], w_hh.shape[1])
     if any(part.shape != wanted for part in state):  # The operations below would broadcast it.
         shapes = [tuple(part.shape) for part in state]
@@ -102,6 +112,7 @@ def _stack(
     bidirectional: bool,
 ) -> tuple[Tensor, ...]:
     first = [hx] if isinstance(hx, Tensor) else hx
+    first = first if data.is_cpu else _narrowed(first)
     directions = 2 if bidirectional else 1
     each = len(weights) // (depth * directions)
     last = []
@@ -122,12 +133,21 @@ def _stack(
 def _network(step: Step, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     if not isinstance(args[2], bool):  # the overload for a PackedSequence
         return _stack(step, x, [int(size) for size in args[0]], *args[1:])
-    *args_, batch_first = args
+    hx, *args_, batch_first = args
+    if step is _lstm_step and hx[0].shape == hx[1].shape and _may_use_onednn(x):
+        hx = _narrowed(hx)
     x = x.transpose(0, 1) if batch_first else x
     time, batch = x.shape[:2]
-    output, *state = _stack(step, x.flatten(0, 1), [batch] * time, *args_)
+    output, *state = _stack(step, x.flatten(0, 1), [batch] * time, hx, *args_)
     output = torch.unflatten(output, 0, (time, batch))
     return output.transpose(0, 1) if batch_first else output, *state
+
+
+def _may_use_onednn(x: Tensor) -> bool:
+    """Its LSTM, which has no projections, is the CPU's only fused kernel."""
+    if not (is_autocast(x.device) and x.is_cpu and x.dtype == torch.float32):
+        return False
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 @replaces(pack_padded, when=always)

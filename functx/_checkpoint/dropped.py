@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from functx._checkpoint.first_run import FirstRun
-from functx._checkpoint.rerun import Rerun, not_repeatable
+from functx._checkpoint.rerun import Rerun
+from functx._checkpoint.second_run import not_repeatable
 from functx._core.eager import uncompiled
 from functx._torch.calls import unseen
 from functx._torch.intercepting import unwatched

@@ -4,18 +4,24 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import grad
 from torch.func import debug_unwrap
 from torch.nn.parameter import is_lazy
 
+from functx._checkpoint.guises import Guise, guise_of
+from functx._checkpoint.snapshot import Snapshot
+from functx._checkpoint.steps import Steps
 from functx._core.checks import describe
 from functx._effects.draws import Draws
 from functx._effects.reads import QUERIES, SHAPE_QUERIES, Read, Reads
 from functx._effects.writes import written_by_operator
 from functx._torch.calls import Calls, tensors_in, unseen
+from functx._torch.functions import apply_function
 from functx._torch.intercepting import handlers
 from functx._torch.operators import Operator, name_of
+from functx._torch.questions import is_plain
 from functx._torch.running import is_traced, running_transforms
 from functx._torch.settings import as_written
 from functx._torch.substituting import (
@@ -43,24 +49,28 @@ class FirstRun(Reads):
         written: Those that it wrote to.
         arguments: The leaves of the arguments, with its `Read` for each tensor.
         storages: The memory that it allocated.
-        verdicts: Of `bool` on batched tensors, which only an enclosing mode can give.
+        dtypes: The types that it computed in.
+        returned: The tensors that its calls returned under a transform, while they live.
+        guises: Of the inputs that have one.
         obstacle: Why `f` cannot be run again, or None.
     """
 
     def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]):
         super().__init__()
         self.f, self.draws = f, Draws()
+        self.steps = Steps(self.outside)
         self.inputs: dict[Read, Tensor] = {}
         self.written: dict[Read, Tensor] = {}  # with the plain value that each had
         self.storages: set[int | None] = set()
-        self.verdicts: list[bool] = []
+        self.dtypes: set[torch.dtype] = set()
+        self.returned: list[weakref.ref[Tensor]] = []
+        self.guises: dict[Read, Guise] = {}
         self.obstacle: str | None = None
         self._originals: list[Tensor] = []  # held, so that their addresses stay theirs
         self._plain: dict[int, Read] = {}  # by the address of the input without its wrappers
         self._sharing: dict[int | None, list[Read]] = {}  # by storage, the inputs that view it
         self._pinned: set[Read] = set()  # wrapped by a `grad` or `jvp` in `f`, which no mode sees
         self._rewrapped: dict[int, Tensor] = {}  # results of calls that ran no operator
-        self._in_call = False
 
         # functx's own trees would turn every mapping into a dict, and `f` may rely on its type.
         given, self.structure = torch_pytree.tree_flatten((args, kwargs))
@@ -71,6 +81,7 @@ class FirstRun(Reads):
             self.arguments = [
                 self._read_of(x, x, True) if isinstance(x, Tensor) else x for x in own
             ]
+        self.snapshot = Snapshot(f, *own)
         watching = Calls(self._call, substitutes=True)
         with as_written(), self.draws.repeating(self._operator) as self.drawn, watching:
             self.result = f(*args, **kwargs)
@@ -93,6 +104,8 @@ class FirstRun(Reads):
             # A checkpoint inside this one passes `given` on, in place of the original.
             self.outside[address] = self.outside[address_of(given)] = read
             self.inputs[read] = given
+            if (is_argument or not is_plain(given)) and (guise := guise_of(given)):
+                self.guises[read] = guise
             self._originals.append(original)
             self._plain.setdefault(address_of(debug_unwrap(given)), read)
             self._sharing.setdefault(storage_id(given), []).append(read)
@@ -101,25 +114,22 @@ class FirstRun(Reads):
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in SHAPE_QUERIES:
             return func(*args, **kwargs)
-        was_in_call, self._in_call = self._in_call, True
-        try:
-            with unseen():
-                outside = [x for x in tensors_in(*args, *kwargs.values()) if not self._made(x)]
-            for x in outside:
-                self._note_use(x, func)
-            result = func(*args, **kwargs)
-        finally:
-            self._in_call = was_in_call
+        with unseen():
+            outside = [x for x in tensors_in(*args, *kwargs.values()) if not self._made(x)]
+        self.steps.in_call = True  # An operator that saves an input is not one of `f`.
+        for x in outside:
+            self._note_use(x, func)
+        result = self.steps.call(func, args, kwargs)
         if func in QUERIES:
             return result
         self.obstacle = self.obstacle or self._obstacle_in_call(func)
-        if func is Tensor.__bool__ and is_batched(args[0]):
-            self.verdicts.append(result)
         with unseen():
             # Under a transform, a call that does nothing may still return a new wrapper.
             for y in tensors_in(result):
                 if not (self._made(y) or address_of(y) in self.outside):
                     self._rewrapped[address_of(y)] = y
+                if self.level:
+                    self.returned.append(weakref.ref(y))
         return result
 
     def _note_use(self, x: Tensor, func: Any) -> None:
@@ -132,6 +142,7 @@ class FirstRun(Reads):
             read = self._read_of(given if substitute is x else self._under(x, wrappers), given)
         if read.first_use is None and func not in QUERIES:
             read.first_use = func
+        read.is_exposed = read.is_exposed or bool(wrappers) or func is apply_function
         if not (read.is_argument or are_of_vmap(wrappers)):
             self._pinned.add(read)
         if func == _SET_DATA:
@@ -142,15 +153,19 @@ class FirstRun(Reads):
         return [y for y in unwrappings(x) if level_of(y) != ENDED][len(wrappers)]
 
     def _operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._in_call and name_of(op) != "aten::lift_fresh":
+        if not self.steps.in_call and name_of(op) != "aten::lift_fresh":
             for address in {address_of(x) for x in tensors_in(*args, kwargs)} - self.made:
-                if address not in self._plain or not self._plain[address].is_argument:
+                if (read := self._plain.get(address)) and read.is_argument:
+                    read.is_exposed = True
+                else:
                     self.obstacle = f"it runs {name_of(op)} outside Python, not on an argument"
         for x in () if op.is_view else written_by_operator(op, args, kwargs):
             for read in self._sharing.get(storage_id(x), ()):
                 self._save(read)
-        result = op(*args, **kwargs)
-        for y in tensors_in(result):
+        results = tensors_in(result := op(*args, **kwargs))
+        self.steps.operator(op, args, results)
+        for y in results:
+            self.dtypes.add(y.dtype)
             if (address := address_of(y)) not in self._plain:
                 self.made.add(address)
                 if not op.is_view:

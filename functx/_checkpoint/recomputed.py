@@ -19,6 +19,8 @@ from torch import Tensor
 from torch.func import debug_unwrap, jvp, vjp, vmap
 
 from functx._checkpoint.first_run import FirstRun
+from functx._checkpoint.guises import dressed, guise_of
+from functx._checkpoint.later_hooks import LaterHooks
 from functx._checkpoint.rerun import Rerun
 from functx._core.eager import uncompiled
 from functx._torch.calls import unseen
@@ -35,22 +37,31 @@ def _this_thread() -> int:
     return threading.get_ident()
 
 
+@dataclass
+class _First:
+    """What a first run has left: how many results, and the tensors in it that may be hooked."""
+
+    count: int = 0
+    hooks: LaterHooks | None = None
+
+
 class _Recomputed(torch.autograd.Function):
-    """`f(*inputs)`. The last `known` of `tensors` are its results, if the caller has them.
+    """`f(*inputs)`. The last `first.count` of `tensors` are its results, if the caller has them.
 
     The first input has no entries. It is batched by the `vmap`s that `f` drew its numbers under.
     """
 
     @staticmethod
-    def forward(f: Pure, known: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(f: Pure, first: _First, *tensors: Tensor) -> tuple[Tensor, ...]:
+        known = first.count
         results = tensors[-known:] if known else uncompiled(f)(*(x.detach() for x in tensors))
         return tuple([y.detach() for y in results])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.f, ctx.known, *tensors = inputs
-        ctx.save_for_backward(*tensors[: len(tensors) - ctx.known])
-        ctx.save_for_forward(*tensors[: len(tensors) - ctx.known])
+        ctx.f, ctx.first, *tensors = inputs
+        ctx.save_for_backward(*tensors[: len(tensors) - ctx.first.count])
+        ctx.save_for_forward(*tensors[: len(tensors) - ctx.first.count])
         ctx.thread = uncompiled(_this_thread)()
         ctx.set_materialize_grads(False)  # Zeros would turn an unused output's inf into NaN.
 
@@ -59,6 +70,8 @@ class _Recomputed(torch.autograd.Function):
         inputs, used = ctx.saved_tensors, _present(cotangents)
         wrt = [at for at in range(len(inputs)) if ctx.needs_input_grad[2 + at]]
         grads: dict[int, Tensor] = {}
+        if ctx.first.hooks:
+            ctx.first.hooks.check(list(used))
         recompute = _recompute
         if is_last_pass(ctx.thread):
             release_saved(ctx)
@@ -66,7 +79,7 @@ class _Recomputed(torch.autograd.Function):
         if used and wrt:
             pullback = _Pullback(ctx.f, len(inputs), wrt, list(used))
             grads = dict(zip(wrt, recompute(pullback, *inputs, *used.values()), strict=True))
-        return None, None, *(grads.get(at) for at in range(len(inputs) + ctx.known))
+        return None, None, *(grads.get(at) for at in range(len(inputs) + ctx.first.count))
 
     @staticmethod
     def jvp(ctx: Any, _: None, __: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
@@ -82,14 +95,15 @@ class _Recomputed(torch.autograd.Function):
         return _recompute(pushforward, *ctx.saved_tensors, *moving.values())
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], f: Pure, known: int, *tensors: Tensor) -> Any:
+    def vmap(info: Any, in_dims: tuple[Any, ...], f: Pure, first: _First, *tensors: Tensor) -> Any:
+        known = first.count
         dims, out_dims = (in_dims[2:-known], in_dims[-known:]) if known else (in_dims[2:], 0)
         if isinstance(f, _Pullback) and all(dim is None for dim in dims[: f.count]):
             batched: Pure = replace(f, cotangent_dims=(*f.cotangent_dims, dims[f.count :]))
         else:
             randomness = "same" if dims[0] is None else info.randomness
             batched = vmap(f, dims, out_dims, randomness=randomness)
-        return _Recomputed.apply(batched, known, *tensors), out_dims
+        return _Recomputed.apply(batched, first, *tensors), out_dims
 
 
 @dataclass
@@ -124,7 +138,8 @@ class _Pullback:
 def attach_derivatives(first: FirstRun) -> Any:
     """The result of a first run, on a graph of one node in place of its own."""
     with unseen():
-        storages = {at: storage_id(y) for at, y in first.outputs.items() if is_recorded(y)}
+        distinct = {id(y): at for at, y in first.outputs.items() if is_recorded(y)}.values()
+        storages = {at: storage_id(first.outputs[at]) for at in distinct}
         # A view of an input stays one, so that a write to either reaches the other's derivative.
         chosen = [at for at, own in storages.items() if own is None or own in first.storages]
         if not chosen:
@@ -134,16 +149,28 @@ def attach_derivatives(first: FirstRun) -> Any:
         # Outputs that share their memory lose that link, so they must not be written to.
         for at, y in zip(chosen, map(debug_unwrap, known), strict=True):
             if storages[at] is not None and counts[storages[at]] > 1:
-                rerun.guarded.append((partial(debug_unwrap, y), version_of(y)))
+                rerun.fingerprints.versions.append((partial(debug_unwrap, y), version_of(y)))
 
     def f(_: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(rerun(inputs, chosen))
 
     marker = batched_by_all() if rerun.drawn else torch.empty(0, dtype=torch.bool)
-    outputs = _Recomputed.apply(f, len(known), marker, *first.inputs.values(), *known)
+    hooks = LaterHooks(first.steps, [rerun.ends[at] for at in chosen])
+    outputs = _Recomputed.apply(
+        f, _First(len(known), hooks), marker, *first.inputs.values(), *known
+    )
     leaves, structure = torch_pytree.tree_flatten(first.result)
-    for at, y in zip(chosen, outputs, strict=True):
-        leaves[at] = y
+    with unseen():
+        new = {
+            id(leaves[at]): dressed(y, guise_of(leaves[at]))
+            for at, y in zip(chosen, outputs, strict=True)
+        }
+        leaves = [new.get(id(x), x) for x in leaves]
+        first.result, first.outputs = (
+            None,
+            {},
+        )  # This frees all of the graph that nothing else holds.
+        hooks.watch(outputs, first.returned)
     return torch_pytree.tree_unflatten(leaves, structure)
 
 
@@ -157,7 +184,7 @@ def _recompute(f: Pure, *inputs: Tensor) -> tuple[Tensor, ...]:
         return uncompiled(f)(
             *(x.view_as(x) if x.layout == torch.strided else x.clone() for x in inputs)
         )
-    return _Recomputed.apply(f, 0, *inputs)
+    return _Recomputed.apply(f, _First(), *inputs)
 
 
 def _recompute_for_outer_levels(f: Pure, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -168,7 +195,7 @@ def _recompute_for_outer_levels(f: Pure, *inputs: Tensor) -> tuple[Tensor, ...]:
         return _recompute(f, *outer)
     # Nothing records this call, and `apply` would be a tenth of what checkpoint itself costs.
     with without_transforms(), torch.no_grad():
-        return _Recomputed.forward(f, 0, *outer)
+        return _Recomputed.forward(f, _First(), *outer)
 
 
 def _of_some(f: Pure, inputs: Sequence[Tensor], wrt: list[int]) -> Pure:

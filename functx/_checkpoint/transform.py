@@ -7,6 +7,7 @@ graph has to stay, since no mode sees what `Function.apply` is given, and `dropp
 
 from collections.abc import Callable
 from contextlib import suppress
+from types import MethodType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -52,16 +53,26 @@ def checkpoint(f: Callable[_P, _R], /) -> Callable[_P, _R]:
     """
     check_callable(f, "checkpoint")
 
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        compiling = torch.compiler.is_dynamo_compiling()
+    return named_after(f, _Checkpointed(f))
+
+
+class _Checkpointed:
+    """Unlike a closure, it follows the layer that it runs into a `deepcopy` or a pickle."""
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        self.f = f
+
+    def __get__(self, owner: Any, _: Any = None) -> Any:
+        return self if owner is None else MethodType(self, owner)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        f, compiling = self.f, torch.compiler.is_dynamo_compiling()
         if not torch.is_grad_enabled() or (compiling and in_transform()):
             return f(*args, **kwargs)
         if compiling:
             with suppress(_NotCompiled):
                 return _compiled(f, args, kwargs)
         return uncompiled(_eager)(f, args, kwargs)
-
-    return named_after(f, checkpointed)
 
 
 def _eager(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

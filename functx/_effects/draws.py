@@ -5,7 +5,7 @@ would get the same numbers twice if it were rewound.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from functx._torch.calls import unseen
 from functx._torch.intercepting import Handler, handlers, intercepting, unwatched
 from functx._torch.operators import Operator, name_of, named_arguments, overload_with_generator
 from functx._torch.running import outside_transforms
@@ -70,6 +71,25 @@ class Draws:
         made: list[Draw] = []
         with intercepting(_Listener(made.append, self._states, run)):
             yield made
+
+    @contextmanager
+    def undoing_seeds(self, sources: Iterable[Source]) -> Iterator[None]:
+        """Put these generators back if a block that only repeats has seeded or set them.
+
+        If they have merely moved on, that was another thread.
+        """
+        cpu = torch.device("cpu")
+        before = {s: state_of(s) for s in {cpu, *sources} if getattr(s, "type", "") != "meta"}
+        try:
+            yield
+        finally:
+            with unseen(), unwatched(), outside_transforms():
+                after = {s: x for s in before if not (x := state_of(s)).equal(before[s])}
+                if after:
+                    seeded = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+                    if any(x.equal(y) for x in after.values() for y in [seeded, *self._states]):
+                        for source in after:
+                            set_state(source, before[source])
 
 
 def draw_of(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw | None:

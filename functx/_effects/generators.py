@@ -34,6 +34,10 @@ class Generators:
                 return "random" if isinstance(x, random.Random) else "numpy.random"
         return None
 
+    def present(self) -> "Generators":
+        """The states that the same generators have now."""
+        return Generators([x for x, _ in self._states])
+
     def rewind(self) -> None:
         """Put every generator back in its state."""
         for x, state in self._states:

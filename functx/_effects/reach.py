@@ -17,21 +17,29 @@ from typing import Any
 from torch import Tensor, nn
 
 _DEPTH = 8  # steps from a function or a module. An object and its `__dict__` may take one each.
-_LONG = 256  # A longer container that starts with a number, a string or a tensor is data.
-_ATOMS = {int, float, complex, bool, str, bytes, type(None), Tensor, nn.Parameter}
+_LONG = 256  # A longer container is data, unless it starts with a module or a generator.
+ATOMS = {int, float, complex, bool, str, bytes, type(None)}
+_LEAVES = ATOMS | {Tensor, nn.Parameter}
 _CONTAINERS = {dict, OrderedDict, list, tuple, set, frozenset, deque}
 _ENDS = (Tensor, ModuleType, CodeType, logging.Logger)
+# The objects of these libraries only hold what the user has put into them.
+_HOLDERS = ("builtins", "functools", "types", "collections", "functx._checkpoint.transform")
 
 
-def reachable(*roots: Any) -> list[Any]:
-    """The objects that `roots` lead to, but for numbers, strings, tensors and empty containers."""
+def reachable(*roots: Any, libraries: bool = True) -> list[Any]:
+    """The objects that `roots` lead to, but for numbers, strings, tensors and empty containers.
+
+    Without `libraries`, the objects of a library are not entered, unless they are modules.
+    """
     found: dict[int, Any] = {}
     starts = list(roots)
     while starts:
         level, starts = starts, []
         for _ in range(_DEPTH):
             plain = []
-            for x in [x for x in level if (x if type(x) in _CONTAINERS else type(x) not in _ATOMS)]:
+            for x in [
+                x for x in level if (x if type(x) in _CONTAINERS else type(x) not in _LEAVES)
+            ]:
                 if (kind := type(x)) in _CONTAINERS:
                     if id(x) not in found and (len(x) <= _LONG or not _is_data(x)):
                         found[id(x)] = x
@@ -43,7 +51,9 @@ def reachable(*roots: Any) -> list[Any]:
                     elif kind is FunctionType:
                         starts += _of_function(x)
                     elif not issubclass(kind, type):
-                        plain.append(x)
+                        home = kind.__module__
+                        if libraries or home in _HOLDERS or not is_installed(home):
+                            plain.append(x)
                     elif not is_installed(x.__module__):
                         starts += (*x.__bases__, *vars(x).values())
             if not (level := gc.get_referents(*plain)):
@@ -88,6 +98,6 @@ def _names_in(code: CodeType) -> frozenset[str]:
 
 
 def _is_data(container: Iterable[Any]) -> bool:
-    """Whether its first entry is an atom, or starts with one as a row of a data set does."""
     first = next(iter(container.values() if isinstance(container, dict) else container), None)
-    return _is_data(first) if type(first) in _CONTAINERS else type(first) in _ATOMS
+    is_generator = str(type(first).__module__).startswith(("random", "numpy.random"))
+    return not (is_generator or isinstance(first, nn.Module))

@@ -60,6 +60,7 @@ class Read:
     shape: torch.Size
     requires_grad: bool
     is_argument: bool
+    is_exposed: bool = False  # to a transform or an operator, past any function mode
     first_use: Any = None  # the first function that it was passed to, other than the `QUERIES`
 
 

@@ -5,7 +5,8 @@
 
 import sys
 import threading
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from itertools import dropwhile, takewhile
 from types import CodeType
 from typing import Any, NamedTuple
@@ -94,6 +95,19 @@ def release_saved(ctx: Any) -> None:
     """Free the tensors that a custom Function saved, although the pass keeps the graph."""
     for handle in ctx._raw_saved_tensors:
         handle.register_hooks(lambda _: None, lambda _: None)
+
+
+def watch_hooks(x: Tensor) -> Callable[[], bool]:
+    """A function that says whether `x` has since been given a hook, even once `x` has gone.
+
+    Only the table of its hooks tells, which is made here as `register_hook` would make it.
+    """
+    if x._backward_hooks is None:
+        x._backward_hooks = OrderedDict()
+        x.grad_fn._register_hook_dict(x)  # type: ignore[union-attr]
+    hooks = x._backward_hooks
+    known = set(hooks)
+    return lambda: not known.issuperset(hooks)
 
 
 def _call_stack(thread: int) -> list[CodeType]:

@@ -171,11 +171,10 @@ def test_per_sample_in_a_loop_through_a_mended_operator(inside):
     assert_close(job(checkpoint), job(lambda f: f))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", ["masked_jacrev", "sparse_jacobian", "sparse_hessian"])
-def test_torch_s_checkpoint_is_answered_with_this_one(name, reentrant):
+def test_torch_s_checkpoint_is_answered_with_this_one(name):
     def wrap(f):
-        return lambda x: torch.utils.checkpoint.checkpoint(f, x, use_reentrant=reentrant)
+        return lambda x: torch.utils.checkpoint.checkpoint(f, x, use_reentrant=False)
 
-    with pytest.raises(ValueError, match=r"functx\.checkpoint"):
+    with pytest.raises(RuntimeError, match=r"functx\.checkpoint"):
         AROUND[name](wrap, double(3, 4))

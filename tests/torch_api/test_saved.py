@@ -7,7 +7,7 @@ import torch
 from torch.func import grad, vjp
 
 from functx._torch.recording import Recorded
-from functx._torch.saved import is_last_pass, node_count, release_saved, saved_since
+from functx._torch.saved import is_last_pass, node_count, release_saved, saved_since, watch_hooks
 
 
 class Keep(torch.autograd.Function):
@@ -69,3 +69,20 @@ def test_a_function_s_tensors_can_be_released():
 
     release_saved((y := Square.apply(x)).grad_fn)
     assert [own.content for own in saved_since(0, [y], [x])] == [None]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("had_one", [False, True])
+def test_a_watched_tensor_tells_of_its_hook_which_acts_as_ever(in_place, had_one):
+    def job(watch):
+        y = (x := torch.ones(2, requires_grad=True)) * 2
+        if had_one:
+            y.register_hook(lambda g: g + 1)
+        is_hooked = watch(y)
+        assert not is_hooked()
+        (y.mul_(3) if in_place else y).register_hook(lambda g: g * g)
+        loss = (5 * y).sum()
+        del y
+        return torch.autograd.grad(loss, x)[0].tolist(), is_hooked()
+
+    assert job(watch_hooks) == (job(lambda _: bool)[0], not in_place)

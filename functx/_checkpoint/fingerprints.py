@@ -1,0 +1,138 @@
+"""Small summaries of what a run read and returned, to show changes that no step or version does.
+
+An input must keep its bits. A result may be rounded in another way, by other kernels or threads.
+"""
+
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.func import debug_unwrap
+
+from functx._core.checks import describe
+from functx._core.devices import product_eps
+from functx._core.dtypes import accumulation_dtype, is_inexact
+from functx._torch.calls import unseen
+from functx._torch.intercepting import unwatched
+from functx._torch.questions import is_plain
+from functx._torch.running import outside_transforms
+from functx._torch.wrappers import version_of, whole_batch
+
+SAMPLE = 2**16  # entries of an input, of which a step may well read only a row
+_COLUMNS = 127  # a prime, so that no feature of a result stays in one column
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
+
+
+class Fingerprints:
+    """Those of a first run. It holds neither its inputs nor its outputs.
+
+    Attributes:
+        versions: Tensors that must not change in place, each with its version.
+    """
+
+    def __init__(
+        self, inputs: Iterable[Tensor], outputs: dict[int, Tensor], dtypes: set[torch.dtype]
+    ) -> None:
+        self._dtypes = dtypes  # of all that the run made
+        with _privately():
+            plain = [debug_unwrap(x) for x in inputs]
+            self.versions = [(weakref.ref(x), version_of(x)) for x in plain]
+            self._checksums = [(weakref.ref(x), checksum(x)) for x in plain]
+            batches = {at: whole_batch(y) for at, y in outputs.items()}
+            self._sketches = {(at, y.shape): _sketch(y) for at, y in batches.items()}
+
+    def check_versions(self) -> None:
+        """Raise if an input has been changed in place."""
+        for reference, version in self.versions:
+            if (x := reference()) is not None and version_of(x) != version:
+                raise _changed_in_place(x)
+
+    def match(self, outputs: dict[int, Tensor]) -> bool:
+        """Whether `outputs` are those of the first run. Raises if an input has other bits."""
+        with _privately():
+            inputs = [(x, old) for ref, old in self._checksums if (x := ref()) is not None]
+            batches = {at: whole_batch(y) for at, y in outputs.items()}
+            # A result that a `vmap` batches in only one of the runs is not compared.
+            results = [(y, self._sketches.get((at, y.shape))) for at, y in batches.items()]
+            pairs = [(checksum(x), old) for x, old in inputs]
+            pairs += [(_sketch(y), old) for y, old in results]
+            for at in _unequal(pairs):
+                if at < len(inputs):
+                    raise _changed_in_place(inputs[at][0])
+                y, (new, old) = results[at - len(inputs)][0], pairs[at]
+                if not self._is_rounding(y, new, old, [x for x, own in inputs if own is not None]):
+                    return False
+        return True
+
+    def _is_rounding(self, y: Tensor, new: Tensor, old: Tensor, inputs: list[Tensor]) -> bool:
+        """Whether half the digits of `y` agree, or all that survive a cancellation of `inputs`."""
+        eps = max(product_eps(dtype, y.device) for dtype in self._dtypes if is_inexact(dtype))
+        sizes = [
+            _norm(x) * math.sqrt(max(1, y.numel() / x.numel()))
+            for x in inputs
+            if is_inexact(x.dtype)
+        ]
+        floor = max(filter(math.isfinite, [_norm(new), *sizes]), default=0)
+        return _norm(new - old) <= math.sqrt(eps) * _norm(y) + 4 * eps * floor
+
+
+def checksum(x: Tensor) -> Tensor | None:
+    """The sum of the bits of `x`, or of evenly spaced slices of it if it is large."""
+    if not _has_values(x):
+        return None
+    while x.numel() > SAMPLE:
+        dim = x.shape.index(max(x.shape))
+        x = x[(slice(None),) * dim + (slice(None, None, x.numel() // SAMPLE + 1),)]
+    x = x.detach().resolve_conj().resolve_neg().contiguous()
+    return x.as_strided([x.numel()], [1]).view(_INTEGERS.get(x.itemsize, torch.int32)).sum()
+
+
+def _sketch(y: Tensor) -> Tensor | None:
+    """Entry `i` is the sum of every `_COLUMNS`-th entry of `y`, from the `i`-th on."""
+    if not (_has_values(y) and is_inexact(y.dtype) and y.itemsize > 1):
+        return None
+    y, whole = y.reshape(-1), y.numel() // _COLUMNS * _COLUMNS
+    sums = y[:whole].view(-1, _COLUMNS).sum(0, dtype=accumulation_dtype(y.dtype))
+    sums[: len(y) - whole] += y[whole:]
+    return sums
+
+
+def _unequal(pairs: list[tuple[Tensor | None, Tensor | None]]) -> list[int]:
+    """The positions of the pairs that differ, with one wait for each device."""
+    flags: dict[torch.device, dict[int, Tensor]] = {}
+    for at, (new, old) in enumerate(pairs):
+        if new is not None and old is not None and new.device == old.device:
+            flags.setdefault(new.device, {})[at] = (new != old).any()
+    read = [zip(own, torch.stack([*own.values()]).tolist(), strict=True) for own in flags.values()]
+    return sorted(at for device in read for at, differs in device if differs)
+
+
+def _has_values(x: Tensor) -> bool:
+    """A sharded parameter gives up its memory between uses, and a CUDA graph cannot wait."""
+    if not is_plain(x) or x.is_meta or x.is_quantized or x.numel() == 0:
+        return False
+    is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    return x.untyped_storage().nbytes() > 0 and not is_captured
+
+
+def _norm(x: Tensor) -> float:
+    """That of the finite entries."""
+    x = x.detach().to(accumulation_dtype(x.dtype))
+    return float(torch.linalg.vector_norm(x.nan_to_num(0, 0, 0)))
+
+
+@contextmanager
+def _privately() -> Iterator[None]:
+    with unseen(), unwatched(), outside_transforms():
+        yield
+
+
+def _changed_in_place(x: Tensor) -> ValueError:
+    return ValueError(
+        f"checkpoint must run f again for the backward pass, but {describe(x)} has since been "
+        "changed in place, perhaps through .data or NumPy, and f read it or returned it beside a "
+        "view of it; change a clone of it, or wait until the backward pass is over"
+    )

@@ -1,0 +1,189 @@
+"""The calls that a run makes, with their Python numbers, and which result went into which.
+
+Two runs that take the same steps from the same tensors have the same derivatives. Equal results
+would not show that: `0 * scale` is 0 for every scale.
+"""
+
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from numbers import Number
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.func import debug_unwrap
+
+from functx._checkpoint.fingerprints import SAMPLE, checksum
+from functx._effects.reads import Read
+from functx._effects.writes import written_by
+from functx._torch.calls import tensors_in, unseen
+from functx._torch.operators import Operator, name_of
+from functx._torch.substituting import address_of, unwrappings
+
+Source: TypeAlias = int | Read | None  # the position of a step, or an input
+
+_CONSTANTS = {int, float, complex, bool, str, type(None), torch.dtype, torch.device}
+_ROUNDING = 1e-6  # of a Python number that comes out of a float32 computation
+
+
+class Step(NamedTuple):
+    """A call. `func` is None for one that only passes tensors on, or that no function mode saw."""
+
+    func: Any
+    constants: list[Any]
+    sources: list[Source]
+
+
+class Steps:
+    """The record of one run. It holds no tensor.
+
+    Attributes:
+        inputs: By address, the tensors that the run was given.
+        answers: The Python values that calls returned, which may have steered the run.
+        in_call: Whether an operator that runs now is part of a call.
+    """
+
+    def __init__(self, inputs: dict[int, Read]) -> None:
+        self.inputs, self.in_call = inputs, False
+        self.answers: list[Any] = []
+        self._steps: list[Step] = []
+        self._makers: dict[int, int] = {}  # by the address of a plain tensor
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Note a call, and make it."""
+        # Whether `contiguous` copies depends on strides, which a transform may choose.
+        step = Step(None if func is Tensor.contiguous else func, [torch.is_grad_enabled()], [])
+        with unseen():
+            self._take_apart((*args, *kwargs, *kwargs.values()), step)
+            for x in written_by(func, args, kwargs):
+                self._makers[address_of(debug_unwrap(x))] = len(self._steps)
+        if func is Tensor.register_hook:
+            step.constants.extend(_numbers_of(*args[1:], *kwargs.values()))
+        self._steps.append(step)
+        self.in_call = True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self.in_call = False
+        if not isinstance(result, Tensor):
+            with unseen():
+                self._take_apart([result], answer := Step(None, [], []))
+            self.answers += answer.constants
+        return result
+
+    def operator(self, op: Operator, args: tuple[Any, ...], results: list[Tensor]) -> None:
+        """Note an operator that has run."""
+        if not self.in_call:
+            if name_of(op) == "aten::lift_fresh":  # as in `torch.from_numpy`
+                digest = checksum(args[0]) if args[0].is_cpu else None
+                self._steps.append(Step(op, [digest if digest is None else int(digest)], []))
+            else:
+                self._steps.append(Step(None, [], [self.source_of(x) for x in tensors_in(args)]))
+        for y in results:
+            self._makers[address_of(y)] = len(self._steps) - 1
+
+    def source_of(self, x: Tensor) -> Source:
+        """Where the present value of `x` comes from."""
+        if (at := self._makers.get(address_of(debug_unwrap(x)))) is not None:
+            return at
+        return next(filter(None, map(self.inputs.get, map(address_of, unwrappings(x)))), None)
+
+    def differentiated_by(self, ends: Sequence[Source]) -> set[Source]:
+        """The sources to which `ends` pass a gradient on."""
+        found: set[Source] = set()
+        for at, (func, constants, sources) in reversed(list(enumerate(self._steps))):
+            is_cut = func in (Tensor.detach, torch.detach) or constants[:1] == [False]
+            if (at in found or at in ends) and not is_cut:
+                found.update(sources)
+        return found
+
+    def _leading_to(self, ends: Sequence[Source]) -> list[Step]:
+        """The steps on which `ends` or their derivatives depend, numbered afresh."""
+        needed, live = set(ends), []
+        for at, step in reversed(list(enumerate(self._steps))):
+            if at in needed or step.func is Tensor.register_hook:
+                needed.update(step.sources)
+                live.append(at)
+        found: list[Step] = []
+        names: dict[Source, Iterable[Source]] = {}
+
+        def renamed(sources: Iterable[Source]) -> list[Source]:
+            return [name for source in sources for name in names.get(source, [source])]
+
+        for at in reversed(live):
+            func, constants, sources = self._steps[at]
+            names[at] = [len(found)] if func else dict.fromkeys(renamed(sources))
+            if func:
+                found.append(Step(func, constants, renamed(sources)))
+        return [*found, Step(None, [], renamed(ends))]
+
+    def difference(
+        self, ends: list[Source], first: "Steps", first_ends: list[Source], strictly: bool
+    ) -> str | None:
+        """What this run did that the `first` did not, or None.
+
+        Unless `strictly`, what rounding or another stack of transforms can explain is allowed.
+        """
+        if (self._steps, ends) == (first._steps, first_ends):
+            return None
+        if not strictly and not _are_close(self.answers, first.answers, 0):
+            return None
+        own, theirs = self._leading_to(ends), first._leading_to(first_ends)
+        if [(s.func, s.sources) for s in own] != [(s.func, s.sources) for s in theirs]:
+            # functx's own code chooses its operators by the transforms that are running.
+            asks = any(_is_of_functx(step.func) for step in self._steps + first._steps)
+            return None if asks and not strictly else "ran other operations"
+        for step, other in zip(own, theirs, strict=True):
+            if not _are_close(step.constants, other.constants, 0 if strictly else _ROUNDING):
+                return f"gave {getattr(step.func, '__name__', step.func)} other Python values"
+        return None
+
+    def _take_apart(self, values: Iterable[Any], step: Step) -> None:
+        for x in values:
+            if type(x) in _CONSTANTS:
+                step.constants.append(x)
+            elif isinstance(x, Tensor):
+                step.sources.append(self.source_of(x))
+            elif isinstance(x, tuple | list):
+                self._take_apart(x, step)
+            elif type(x) is slice:
+                self._take_apart((x.start, x.stop, x.step), step)
+            else:
+                step.constants.append(_digest(x))
+
+
+def _digest(x: Any) -> Any:
+    """Something that can be compared, and that keeps nothing alive."""
+    if isinstance(x, Number | range):
+        return x
+    if isinstance(x, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        return hash(x.flat[:: x.size // SAMPLE + 1].tobytes())
+    return x.__qualname__ if isinstance(x, type) else None
+
+
+def _numbers_of(hook: Any) -> list[Any]:
+    """Those that are bound into a hook."""
+    if isinstance(hook, partial):
+        bound = [*hook.args, *hook.keywords.values()]
+    else:
+        bound = list(getattr(hook, "__defaults__", None) or ())
+    for cell in getattr(hook, "__closure__", None) or ():
+        with suppress(ValueError):  # It is still empty.
+            bound.append(cell.cell_contents)
+    return [x for x in bound if isinstance(x, Number)]
+
+
+def _is_of_functx(func: Any) -> bool:
+    return str(getattr(func, "__module__", "")).startswith("functx.")
+
+
+def _are_close(own: list[Any], theirs: list[Any], tolerance: float) -> bool:
+    def is_close(a: Any, b: Any) -> bool:
+        if isinstance(a, float) and isinstance(b, float):
+            return math.isclose(a, b, rel_tol=tolerance) or (a != a and b != b)
+        return bool(a == b)
+
+    return len(own) == len(theirs) and all(map(is_close, own, theirs))

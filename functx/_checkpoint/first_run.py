@@ -48,7 +48,6 @@ class FirstRun(Reads):
         inputs: The arguments' tensors and the others that `f` read, as they were before it ran.
         written: Those that it wrote to.
         arguments: The leaves of the arguments, with its `Read` for each tensor.
-        storages: The memory that it allocated.
         dtypes: The types that it computed in.
         returned: The tensors that its calls returned under a transform, while they live.
         guises: Of the inputs that have one.
@@ -61,14 +60,12 @@ class FirstRun(Reads):
         self.steps = Steps(self.outside)
         self.inputs: dict[Read, Tensor] = {}
         self.written: dict[Read, Tensor] = {}  # with the plain value that each had
-        self.storages: set[int | None] = set()
         self.dtypes: set[torch.dtype] = set()
         self.returned: list[weakref.ref[Tensor]] = []
         self.guises: dict[Read, Guise] = {}
         self.obstacle: str | None = None
         self._originals: list[Tensor] = []  # held, so that their addresses stay theirs
         self._plain: dict[int, Read] = {}  # by the address of the input without its wrappers
-        self._sharing: dict[int | None, list[Read]] = {}  # by storage, the inputs that view it
         self._pinned: set[Read] = set()  # wrapped by a `grad` or `jvp` in `f`, which no mode sees
         self._rewrapped: dict[int, Tensor] = {}  # results of calls that ran no operator
 
@@ -87,7 +84,6 @@ class FirstRun(Reads):
             self.result = f(*args, **kwargs)
 
         leaves = enumerate(torch_pytree.tree_leaves(self.result))
-        self.storages -= {None, *self._sharing}
         with unseen():
             self.outputs = {at: y for at, y in leaves if isinstance(y, Tensor) and self._made(y)}
             self.obstacle = self.obstacle or self._obstacle_in_inputs()
@@ -108,7 +104,7 @@ class FirstRun(Reads):
                 self.guises[read] = guise
             self._originals.append(original)
             self._plain.setdefault(address_of(debug_unwrap(given)), read)
-            self._sharing.setdefault(storage_id(given), []).append(read)
+            self.sharing.setdefault(storage_id(given), []).append(read)
         return self.outside[address]
 
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -154,22 +150,22 @@ class FirstRun(Reads):
 
     def _operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.steps.in_call and name_of(op) != "aten::lift_fresh":
-            for address in {address_of(x) for x in tensors_in(*args, kwargs)} - self.made:
+            for address in [
+                address_of(x) for x in tensors_in(args, kwargs) if not self.has_made(x)
+            ]:
                 if (read := self._plain.get(address)) and read.is_argument:
                     read.is_exposed = True
                 else:
                     self.obstacle = f"it runs {name_of(op)} outside Python, not on an argument"
         for x in () if op.is_view else written_by_operator(op, args, kwargs):
-            for read in self._sharing.get(storage_id(x), ()):
+            for read in self.sharing.get(storage_id(x), ()):
                 self._save(read)
         results = tensors_in(result := op(*args, **kwargs))
         self.steps.operator(op, args, results)
         for y in results:
             self.dtypes.add(y.dtype)
-            if (address := address_of(y)) not in self._plain:
-                self.made.add(address)
-                if not op.is_view:
-                    self.storages.add(storage_id(y))
+            if address_of(y) not in self._plain:
+                self.note_result(y, op.is_view)
         return result
 
     def _save(self, read: Read) -> None:
@@ -190,7 +186,7 @@ class FirstRun(Reads):
     def _obstacle_in_inputs(self) -> str | None:
         if any(draw.name in ("aten::_cudnn_rnn", "aten::miopen_rnn") for draw in self.drawn):
             return "the dropout of a fused recurrent layer has a random state of its own"
-        aliased = {read for views in self._sharing.values() if len(views) > 1 for read in views}
+        aliased = {read for views in self.sharing.values() if len(views) > 1 for read in views}
         for read, x in self.inputs.items():
             if read in self.written and any(derivatives_of(x)):
                 return f"it writes to {describe(x)}, which is differentiated"

@@ -3,6 +3,10 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.func import debug_unwrap
+
+from functx._torch.questions import is_plain
+from functx._torch.wrappers import is_batched
 
 
 class Guise(NamedTuple):
@@ -15,6 +19,17 @@ class Guise(NamedTuple):
 def guise_of(x: Tensor) -> Guise | None:
     """None for a bare tensor."""
     return Guise(type(x), dict(vars(x))) if type(x) is not Tensor or vars(x) else None
+
+
+def show_attributes(x: Tensor) -> None:
+    """Give a wrapper those of the tensor that it stands for, which `grad` and `jvp` hide."""
+    if (
+        (plain := debug_unwrap(x)) is not x
+        and vars(plain)
+        and is_plain(plain)
+        and not is_batched(x)
+    ):
+        vars(x).update(vars(plain) | vars(x))
 
 
 def dressed(x: Tensor, guise: Guise | None) -> Tensor:

@@ -17,7 +17,7 @@ from functx._effects.reads import QUERIES, SHAPE_QUERIES, Read, Reads
 from functx._torch.calls import map_tensors, tensors_in, unseen
 from functx._torch.operators import Operator
 from functx._torch.substituting import address_of, are_of_vmap, batched_like
-from functx._torch.wrappers import is_recorded
+from functx._torch.wrappers import is_recorded, storage_id
 
 
 class NotRepeatableError(ValueError):
@@ -49,7 +49,9 @@ class SecondRun(Reads):
         self._met: dict[int, Tensor] = {}  # by address, and held so that it stays theirs
         self._used: set[Read] = set()
         with unseen():
-            self.made = {address_of(debug_unwrap(x)) for x in given.values()}
+            for read, x in given.items():
+                self.sharing.setdefault(storage_id(x), []).append(read)
+                self.note_result(debug_unwrap(x), is_view=True)
             self._originals = {read: x for read in given if (x := read.original()) is not None}
             self.outside = {address_of(x): read for read, x in self._originals.items()}
             self.steps = Steps(self.outside | {address_of(x): read for read, x in given.items()})
@@ -66,14 +68,16 @@ class SecondRun(Reads):
         if args and result is own[0] and getattr(func, "__name__", "").endswith("_"):
             return args[0]  # `state += 1` must not bind the name to a substitute.
         with unseen():
-            self.made.update([address_of(debug_unwrap(y)) for y in tensors_in(result)])
+            for y in tensors_in(result):
+                self.note_result(debug_unwrap(y), is_view=True)
         return result
 
     def operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(self.drawn) > self._draws:  # before this one advances a generator
             raise not_repeatable("drew other random numbers")
         results = tensors_in(result := op(*args, **kwargs))
-        self.made.update(map(address_of, results))
+        for y in results:
+            self.note_result(y, op.is_view)
         self.steps.operator(op, args, results)
         return result
 

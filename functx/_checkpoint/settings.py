@@ -8,6 +8,7 @@ import torch
 from torch.backends import cuda
 from torch.overrides import TorchFunctionMode
 
+from functx._core.agreement import already_agreed
 from functx._portable import PortableKernels
 from functx._torch.calls import function_modes, under_only
 from functx._torch.running import in_transform
@@ -44,7 +45,7 @@ class Settings:
     @contextmanager
     def applied(self, innermost: TorchFunctionMode) -> Iterator[None]:
         """Have them hold again, with one more mode."""
-        with ExitStack() as stack, as_written(), torch.enable_grad():
+        with ExitStack() as stack, as_written(), already_agreed(), torch.enable_grad():
             for (get, put), value in zip(_PROCESS_WIDE, self._values, strict=True):
                 if (present := get()) != value:
                     stack.callback(put, present)

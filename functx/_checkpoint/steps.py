@@ -6,6 +6,7 @@ would not show that: `0 * scale` is 0 for every scale.
 
 import math
 import sys
+import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -50,7 +51,7 @@ class Steps:
         self.inputs, self.in_call = inputs, False
         self.answers: list[Any] = []
         self._steps: list[Step] = []
-        self._makers: dict[int, int] = {}  # by the address of a plain tensor
+        self._makers: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by a plain tensor's address
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Note a call, and make it."""
@@ -58,11 +59,11 @@ class Steps:
         step = Step(None if func is Tensor.contiguous else func, [torch.is_grad_enabled()], [])
         with unseen():
             self._take_apart((*args, *kwargs, *kwargs.values()), step)
+            self._steps.append(step)
             for x in written_by(func, args, kwargs):
-                self._makers[address_of(debug_unwrap(x))] = len(self._steps)
+                self._made(debug_unwrap(x))
         if func is Tensor.register_hook:
             step.constants.extend(_numbers_of(*args[1:], *kwargs.values()))
-        self._steps.append(step)
         self.in_call = True
         try:
             result = func(*args, **kwargs)
@@ -72,6 +73,10 @@ class Steps:
             with unseen():
                 self._take_apart([result], answer := Step(None, [], []))
             self.answers += answer.constants
+        elif type(result) is not Tensor:  # A subclass makes its alias of a result with no operator.
+            with unseen():
+                if self.source_of(result) is None:
+                    self._made(result)
         return result
 
     def operator(self, op: Operator, args: tuple[Any, ...], results: list[Tensor]) -> None:
@@ -83,12 +88,12 @@ class Steps:
             else:
                 self._steps.append(Step(None, [], [self.source_of(x) for x in tensors_in(args)]))
         for y in results:
-            self._makers[address_of(y)] = len(self._steps) - 1
+            self._made(y)
 
     def source_of(self, x: Tensor) -> Source:
         """Where the present value of `x` comes from."""
-        if (at := self._makers.get(address_of(debug_unwrap(x)))) is not None:
-            return at
+        if (maker := self._makers.get(address_of(debug_unwrap(x)))) and maker[0]() is not None:
+            return maker[1]
         return next(filter(None, map(self.inputs.get, map(address_of, unwrappings(x)))), None)
 
     def differentiated_by(self, ends: Sequence[Source]) -> set[Source]:
@@ -140,6 +145,9 @@ class Steps:
             if not _are_close(step.constants, other.constants, 0 if strictly else _ROUNDING):
                 return f"gave {getattr(step.func, '__name__', step.func)} other Python values"
         return None
+
+    def _made(self, y: Tensor) -> None:
+        self._makers[address_of(y)] = weakref.ref(y), len(self._steps) - 1
 
     def _take_apart(self, values: Iterable[Any], step: Step) -> None:
         for x in values:

@@ -15,10 +15,12 @@ import torch.utils.checkpoint
 
 from functx._checkpoint.dropped import drop_saved_tensors
 from functx._checkpoint.first_run import FirstRun
+from functx._checkpoint.guises import show_attributes
 from functx._checkpoint.recomputed import attach_derivatives, is_dual_level_open
 from functx._core.checks import check_callable, named_after
 from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
+from functx._torch.calls import tensors_in
 from functx._torch.questions import is_replayed
 from functx._torch.running import in_transform, is_functionalized
 from functx._torch.saved import node_count
@@ -67,6 +69,8 @@ class _Checkpointed:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         f, compiling = self.f, torch.compiler.is_dynamo_compiling()
+        for x in tensors_in(args, kwargs) if in_transform() and not compiling else ():
+            show_attributes(x)
         if not torch.is_grad_enabled() or (compiling and in_transform()):
             return f(*args, **kwargs)
         if compiling:

@@ -16,6 +16,7 @@ from torch.func import debug_unwrap
 from functx._torch.calls import Calls, map_tensors
 from functx._torch.running import running_transforms
 from functx._torch.substituting import ENDED, address_of, level_of, substitute_of, unwrappings
+from functx._torch.wrappers import storage_id
 
 # A tensor and its substitute have one shape, so asking for that is no read.
 SHAPE_QUERIES = {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "is_nested")}
@@ -70,17 +71,29 @@ class Reads:
     Attributes:
         level: That of the innermost transform around the call.
         outside: By address, the outside tensors that have been met.
-        made: The addresses of the plain tensors that operators returned. Many have been freed, but
-            a tensor from before the call cannot have the address of one.
+        made: By address, the plain tensors that operators returned, while they live.
+        storages: The memory that they allocated. Much has been freed, but none from before the
+            call can have the same id.
+        sharing: By storage, the outside tensors that view it.
     """
 
     def __init__(self) -> None:
         self.level = len(running_transforms())
         self.outside: dict[int, Read] = {}
-        self.made: set[int] = set()
+        self.made: dict[int, weakref.ref[Tensor]] = {}
+        self.storages: set[int | None] = set()
+        self.sharing: dict[int | None, list[Read]] = {}
+
+    def note_result(self, y: Tensor, is_view: bool) -> None:
+        """An operator has returned the plain tensor `y`."""
+        self.made[address_of(y)] = weakref.ref(y)
+        if not is_view and (own := storage_id(y)) is not None and own not in self.sharing:
+            self.storages.add(own)
 
     def has_made(self, x: Tensor) -> bool:
-        return address_of(debug_unwrap(x)) in self.made
+        """Also true of an alias that took no operator, such as `nn.Parameter(2 * x)`."""
+        known = self.made.get(address_of(debug_unwrap(x)))
+        return (known is not None and known() is not None) or storage_id(x) in self.storages
 
     def peel(self, x: Tensor, func: Any) -> tuple[list[Tensor], Tensor]:
         """`peel`, less the wrappers whose transform has ended, which only a pullback still sees."""

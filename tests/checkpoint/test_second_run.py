@@ -16,7 +16,7 @@ from torch.func import grad, hessian, jacrev, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from functx import checkpoint, transformable
+from functx import checkpoint, dedup, transformable
 from functx._torch.calls import unseen
 from tests.checkpoint.models import double
 from tests.checkpoint.test_checkpoint import backward, delayed, either, total
@@ -504,3 +504,39 @@ def test_three_deep_and_an_assigned_buffer(gradient):
 
     with only_fast_paths():
         assert_same(job)
+
+
+def test_the_attributes_that_grad_hides_are_seen_as_under_backward():
+    def f(x, w):
+        return (x * w * getattr(w, "factor", 1.0)).sin().sum()
+
+    x, w = double(3), double(3)
+    w.factor = 3.0
+    assert_close(grad(checkpoint(f))(x, w), backward(f)(x, w))
+
+
+@pytest.mark.parametrize("make", [lambda x: nn.Parameter(2 * x), nn.Parameter, dedup(torch.sin)])
+def test_a_leaf_that_f_makes_without_an_operator(make):
+    def f(x):
+        return x.sin() * torch.autograd.grad((y := make(x)).sin().sum(), y)[0] * y
+
+    x = double(2).repeat(2)
+    assert_same(lambda wrap: [backward(total(wrap(f)))(x) for _ in range(5)])
+
+
+class Scaling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result * args[0].factor if func is torch.exp else result
+
+
+@either
+def test_a_subclass_that_f_closes_over_keeps_its_behaviour(gradient):
+    w = double(3).as_subclass(Scaling)
+    w.factor = 3.0
+
+    def f(x):
+        return (x * torch.exp(w).as_subclass(torch.Tensor)).sin()
+
+    assert_same(lambda wrap: gradient(total(wrap(f)))(double(3)))

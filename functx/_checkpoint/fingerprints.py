@@ -5,8 +5,9 @@ An input must keep its bits. A result may be rounded in another way, by other ke
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +40,7 @@ class Fingerprints:
         self._dtypes = dtypes  # of all that the run made
         with _privately():
             plain = [debug_unwrap(x) for x in inputs]
+            self.versions: list[tuple[Callable[[], Tensor | None], int]]
             self.versions = [(weakref.ref(x), version_of(x)) for x in plain]
             self._checksums = [(weakref.ref(x), checksum(x)) for x in plain]
             batches = {at: whole_batch(y) for at, y in outputs.items()}
@@ -67,7 +69,7 @@ class Fingerprints:
                     return False
         return True
 
-    def _is_rounding(self, y: Tensor, new: Tensor, old: Tensor, inputs: list[Tensor]) -> bool:
+    def _is_rounding(self, y: Tensor, new: Any, old: Any, inputs: list[Tensor]) -> bool:
         """Whether half the digits of `y` agree, or all that survive a cancellation of `inputs`."""
         eps = max(product_eps(dtype, y.device) for dtype in self._dtypes if is_inexact(dtype))
         sizes = [

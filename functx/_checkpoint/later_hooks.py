@@ -19,7 +19,9 @@ class LaterHooks:
         self._steps, self._ends = steps, ends
         self._watched: list[tuple[Source, Callable[[], bool]]] = []
 
-    def watch(self, results: Sequence[Tensor], others: list[Callable[[], Tensor | None]]) -> None:
+    def watch(
+        self, results: Sequence[Tensor], others: Sequence[Callable[[], Tensor | None]]
+    ) -> None:
         """Watch the new `results`, and those of the run's `others` that are still alive."""
         left = [(self._steps.source_of(x), x) for other in others if (x := other()) is not None]
         if len(results) > 1:

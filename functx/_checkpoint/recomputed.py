@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.func import debug_unwrap, jvp, vjp, vmap
 
 from functx._checkpoint.first_run import FirstRun
-from functx._checkpoint.guises import dressed, guise_of
+from functx._checkpoint.guises import Guise, dressed
 from functx._checkpoint.later_hooks import LaterHooks
 from functx._checkpoint.rerun import Rerun
 from functx._core.eager import uncompiled
@@ -161,15 +161,12 @@ def attach_derivatives(first: FirstRun) -> Any:
     )
     leaves, structure = torch_pytree.tree_flatten(first.result)
     with unseen():
+        olds = [leaves[at] for at in chosen]
         new = {
-            id(leaves[at]): dressed(y, guise_of(leaves[at]))
-            for at, y in zip(chosen, outputs, strict=True)
+            id(x): dressed(y, Guise(type(x), vars(x))) for x, y in zip(olds, outputs, strict=True)
         }
         leaves = [new.get(id(x), x) for x in leaves]
-        first.result, first.outputs = (
-            None,
-            {},
-        )  # This frees all of the graph that nothing else holds.
+        first.result, first.outputs, olds = None, {}, []  # This frees all that nothing else holds.
         hooks.watch(outputs, first.returned)
     return torch_pytree.tree_unflatten(leaves, structure)
 

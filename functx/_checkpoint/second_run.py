@@ -49,9 +49,9 @@ class SecondRun(Reads):
         self._met: dict[int, Tensor] = {}  # by address, and held so that it stays theirs
         self._used: set[Read] = set()
         with unseen():
-            for read, x in given.items():
-                self.sharing.setdefault(storage_id(x), []).append(read)
-                self.note_result(debug_unwrap(x), is_view=True)
+            for read, own in given.items():
+                self.sharing.setdefault(storage_id(own), []).append(read)
+                self.note_result(debug_unwrap(own), is_view=True)
             self._originals = {read: x for read in given if (x := read.original()) is not None}
             self.outside = {address_of(x): read for read, x in self._originals.items()}
             self.steps = Steps(self.outside | {address_of(x): read for read, x in given.items()})

@@ -12,7 +12,7 @@ from functx._core.agreement import already_agreed
 from functx._portable import PortableKernels
 from functx._torch.calls import function_modes, under_only
 from functx._torch.running import in_transform
-from functx._torch.settings import as_written
+from functx._torch.settings import as_written, with_subclasses
 
 # How to get and set each. The CPU's attention heeds these flags too.
 _PROCESS_WIDE: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
@@ -45,7 +45,8 @@ class Settings:
     @contextmanager
     def applied(self, innermost: TorchFunctionMode) -> Iterator[None]:
         """Have them hold again, with one more mode."""
-        with ExitStack() as stack, as_written(), already_agreed(), torch.enable_grad():
+        with as_written(), already_agreed(), with_subclasses(), ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
             for (get, put), value in zip(_PROCESS_WIDE, self._values, strict=True):
                 if (present := get()) != value:
                     stack.callback(put, present)

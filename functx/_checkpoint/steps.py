@@ -167,7 +167,7 @@ def _digest(x: Any) -> Any:
     """Something that can be compared, and that keeps nothing alive."""
     if isinstance(x, Number | range):
         return x
-    if isinstance(x, getattr(sys.modules.get("numpy"), "ndarray", ())):
+    if (numpy := sys.modules.get("numpy")) and isinstance(x, numpy.ndarray):
         return hash(x.flat[:: x.size // SAMPLE + 1].tobytes())
     return x.__qualname__ if isinstance(x, type) else None
 

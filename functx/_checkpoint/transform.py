@@ -33,7 +33,7 @@ def checkpoint(f: Callable[_P, _R], /) -> Callable[_P, _R]:
     """Make `f` run again in the backward pass, in place of keeping its intermediate results.
 
     Plain spelling: `f`. Only the arguments and the other tensors that `f` reads are kept. The
-    second run has the random draws, the autocast and the state of the first, and what it writes to
+    second run has the random draws, the settings and the state of the first, and what it writes to
     tensors is discarded. Unlike `torch.utils.checkpoint`, it works under every transform.
 
     Examples:
@@ -50,8 +50,8 @@ def checkpoint(f: Callable[_P, _R], /) -> Callable[_P, _R]:
 
     Raises:
         TypeError: If `f` is not callable.
-        ValueError: In the backward pass, if `f` reads other tensors or draws other numbers than
-            it did at first, or if a tensor that it read has since been changed in place.
+        ValueError: In the backward pass, if `f` cannot be made to do what it did at first,
+            or if a tensor that it read has since been changed in place.
     """
     check_callable(f, "checkpoint")
 

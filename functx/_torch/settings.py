@@ -8,7 +8,8 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -48,6 +49,11 @@ def as_written() -> Iterator[None]:
     """
     with eager_stance(), torch.autograd.set_multithreading_enabled(False):
         yield
+
+
+def with_subclasses() -> AbstractContextManager[Any]:
+    """Heed `__torch_function__`, which `backward` turns off if it is called on a subclass."""
+    return torch._C._EnableTorchFunction()  # type: ignore[attr-defined]
 
 
 @contextmanager

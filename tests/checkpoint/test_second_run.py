@@ -531,12 +531,19 @@ class Scaling(torch.Tensor):
         return result * args[0].factor if func is torch.exp else result
 
 
-@either
-def test_a_subclass_that_f_closes_over_keeps_its_behaviour(gradient):
+@pytest.mark.parametrize(
+    ("gradient", "kind"), [(backward, Tagged), (backward, torch.Tensor), (grad, torch.Tensor)]
+)
+def test_a_subclass_that_f_closes_over_keeps_its_behaviour(gradient, kind):
     w = double(3).as_subclass(Scaling)
     w.factor = 3.0
 
     def f(x):
         return (x * torch.exp(w).as_subclass(torch.Tensor)).sin()
 
-    assert_same(lambda wrap: gradient(total(wrap(f)))(double(3)))
+    def loss(wrap, x):
+        y = wrap(f)(x)
+        assert type(y) is torch.Tensor
+        return y.sum().as_subclass(kind)
+
+    assert_same(lambda wrap: gradient(lambda x: loss(wrap, x))(double(3)))

@@ -82,3 +82,13 @@ def require_all_present() -> None:
     """Before code that may not end on the garbage which samples compute once they have left."""
     for arbiter in _running.arbiters.values():
         arbiter.require_all_present()
+
+
+@contextmanager
+def already_agreed() -> Iterator[None]:
+    """For code that runs again, and reads only what the samples agreed on the first time."""
+    outer, _running.arbiters = _running.arbiters, {}
+    try:
+        yield
+    finally:
+        _running.arbiters = outer

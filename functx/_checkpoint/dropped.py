@@ -19,7 +19,6 @@ from functx._torch.calls import unseen
 from functx._torch.intercepting import unwatched
 from functx._torch.saved import Saved, node_count, saved_since
 from functx._torch.substituting import without_transforms
-from functx._torch.wrappers import storage_id
 
 
 def drop_saved_tensors(run: FirstRun, first_node: int) -> None:
@@ -31,7 +30,7 @@ def drop_saved_tensors(run: FirstRun, first_node: int) -> None:
             content = own.content
             if isinstance(content, _Slot):  # A checkpoint inside this one need keep nothing.
                 content.graph, graph.slots[at] = graph, content
-            elif content is not None and not own.is_packed and storage_id(content) in run.storages:
+            elif content is not None and not own.is_packed and run.has_allocated(content):
                 graph.slots[at] = slot = _Slot(graph, content.shape)
                 own.handle.register_hooks(lambda _, slot=slot: slot, lambda s: s.graph.unpack(s))
 

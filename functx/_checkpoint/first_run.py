@@ -85,12 +85,12 @@ class FirstRun(Reads):
 
         leaves = enumerate(torch_pytree.tree_leaves(self.result))
         with unseen():
-            self.outputs = {at: y for at, y in leaves if isinstance(y, Tensor) and self._made(y)}
+            self.outputs = {at: y for at, y in leaves if isinstance(y, Tensor) and self._is_own(y)}
             self.obstacle = self.obstacle or self._obstacle_in_inputs()
             for read, before in self.written.items():
                 self.inputs[read] = batched_like(unwrappings(self.inputs[read]), before)
 
-    def _made(self, x: Tensor) -> bool:
+    def _is_own(self, x: Tensor) -> bool:
         """Whether `x` is a result of this run, or a transform's wrapper of one."""
         return self.has_made(x) or any(address_of(y) in self._rewrapped for y in unwrappings(x))
 
@@ -111,7 +111,7 @@ class FirstRun(Reads):
         if func in SHAPE_QUERIES:
             return func(*args, **kwargs)
         with unseen():
-            outside = [x for x in tensors_in(*args, *kwargs.values()) if not self._made(x)]
+            outside = [x for x in tensors_in(*args, *kwargs.values()) if not self._is_own(x)]
         self.steps.in_call = True  # An operator that saves an input is not one of `f`.
         for x in outside:
             self._note_use(x, func)
@@ -122,7 +122,7 @@ class FirstRun(Reads):
         with unseen():
             # Under a transform, a call that does nothing may still return a new wrapper.
             for y in tensors_in(result):
-                if not (self._made(y) or address_of(y) in self.outside):
+                if not (self._is_own(y) or address_of(y) in self.outside):
                     self._rewrapped[address_of(y)] = y
                 if self.level:
                     self.returned.append(weakref.ref(y))

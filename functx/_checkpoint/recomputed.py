@@ -90,7 +90,8 @@ class _Recomputed(torch.autograd.Function):
             inputs = tensors[:count]
             # A dual tensor cannot be made of one whose entries overlap.
             primals = [x.clone() if _is_expanded(x := inputs[at]) else x for at in wrt]
-            return jvp(_of_some(f, inputs, wrt), tuple(primals), tensors[count:])[1]
+            with torch.enable_grad():  # Else a pullback takes kernels that have no forward mode.
+                return jvp(_of_some(f, inputs, wrt), tuple(primals), tensors[count:])[1]
 
         return _recompute(pushforward, *ctx.saved_tensors, *moving.values())
 
@@ -141,7 +142,11 @@ def attach_derivatives(first: FirstRun) -> Any:
         distinct = {id(y): at for at, y in first.outputs.items() if is_recorded(y)}.values()
         storages = {at: storage_id(first.outputs[at]) for at in distinct}
         # A view of an input stays one, so that a write to either reaches the other's derivative.
-        chosen = [at for at, own in storages.items() if own is None or own in first.storages]
+        chosen = [
+            at
+            for at, own in storages.items()
+            if own is None or first.has_allocated(first.outputs[at])
+        ]
         if not chosen:
             return first.result
         rerun, counts = Rerun(first), Counter(storages.values())

@@ -71,29 +71,32 @@ class Reads:
     Attributes:
         level: That of the innermost transform around the call.
         outside: By address, the outside tensors that have been met.
-        made: By address, the plain tensors that operators returned, while they live.
-        storages: The memory that they allocated. Much has been freed, but none from before the
-            call can have the same id.
         sharing: By storage, the outside tensors that view it.
     """
 
     def __init__(self) -> None:
         self.level = len(running_transforms())
         self.outside: dict[int, Read] = {}
-        self.made: dict[int, weakref.ref[Tensor]] = {}
-        self.storages: set[int | None] = set()
         self.sharing: dict[int | None, list[Read]] = {}
+        # The plain tensors that operators returned, and their memory. An address is used again.
+        self._made: dict[int | None, weakref.ref[Any]] = {}
 
     def note_result(self, y: Tensor, is_view: bool) -> None:
         """An operator has returned the plain tensor `y`."""
-        self.made[address_of(y)] = weakref.ref(y)
+        self._made[address_of(y)] = weakref.ref(y)
         if not is_view and (own := storage_id(y)) is not None and own not in self.sharing:
-            self.storages.add(own)
+            self._made[own] = weakref.ref(y.untyped_storage())
 
     def has_made(self, x: Tensor) -> bool:
         """Also true of an alias that took no operator, such as `nn.Parameter(2 * x)`."""
-        known = self.made.get(address_of(debug_unwrap(x)))
-        return (known is not None and known() is not None) or storage_id(x) in self.storages
+        return self._lives(address_of(debug_unwrap(x))) or self.has_allocated(x)
+
+    def has_allocated(self, x: Tensor) -> bool:
+        """Whether the memory of `x` is the call's own."""
+        return self._lives(storage_id(x))
+
+    def _lives(self, address: int | None) -> bool:
+        return (known := self._made.get(address)) is not None and known() is not None
 
     def peel(self, x: Tensor, func: Any) -> tuple[list[Tensor], Tensor]:
         """`peel`, less the wrappers whose transform has ended, which only a pullback still sees."""

@@ -53,7 +53,7 @@ def as_written() -> Iterator[None]:
 
 def with_subclasses() -> AbstractContextManager[Any]:
     """Heed `__torch_function__`, which `backward` turns off if it is called on a subclass."""
-    return torch._C._EnableTorchFunction()  # type: ignore[attr-defined]
+    return torch._C._EnableTorchFunction()
 
 
 @contextmanager

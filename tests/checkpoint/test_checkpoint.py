@@ -16,6 +16,7 @@ from torch.func import functional_call, grad, hessian, jacfwd, jacrev, stack_mod
 from torch.testing import assert_close
 
 from functx import checkpoint, segment_reduce, transformable
+from functx._effects.draws import watching_draws
 from tests.checkpoint.models import Cube, Stack, double
 from tests.default_device import assert_no_mode_is_left, drawn
 from tests.paths import only_fast_paths, slow_paths
@@ -182,6 +183,16 @@ def test_a_tensor_that_a_function_only_saves_is_kept_and_f_runs_again_once():
     assert len(runs) == 1 + 2
 
 
+def test_a_saved_number_is_not_taken_for_a_freed_result_whose_address_it_has():
+    def f(x):
+        for _ in range(50):
+            x = (x + 1 + 1 + 1) / 2
+        return x.sin()
+
+    with watching_draws(print):  # A mode gets such a tensor as a number.
+        assert_changes_nothing(lambda wrap: backward(total(wrap(f)))(double(3)))
+
+
 def test_a_graph_that_is_retained_holds_no_intermediate():
     made = []
 
@@ -284,6 +295,10 @@ def test_transformable_holds_for_the_second_run(inside):
         return hessian(total(f))(double(3, 4))
 
     assert_changes_nothing(job)
+
+
+def test_forward_mode_through_a_backward_kernel_that_has_none():
+    assert_changes_nothing(lambda wrap: hessian(total(wrap(F.silu)))(double(3)))
 
 
 @either

@@ -7,6 +7,7 @@ from torch.overrides import TorchFunctionMode
 from functx._torch.calls import Calls, function_modes, under_only, unseen
 from functx._torch.functions import apply_function, without_own_tangent
 from functx._torch.running import running_transforms
+from functx._torch.settings import with_subclasses
 from functx._torch.substituting import (
     ENDED,
     address_of,
@@ -96,3 +97,18 @@ def test_only_the_innermost_tangent_is_dropped_under_a_vmap():
         return y
 
     assert torch.equal(jvp(inner, (x,), (3 * x,))[1], 3 * x)
+
+
+def test_a_backward_pass_from_a_subclass_can_be_made_to_heed_subclasses():
+    class Tagged(torch.Tensor):
+        pass
+
+    def hook(_):
+        kinds.append(type(tagged.sin()))
+        with with_subclasses():
+            kinds.append(type(tagged.sin()))
+
+    kinds, tagged = [], torch.ones(2).as_subclass(Tagged)
+    (y := torch.ones((), requires_grad=True).sin()).register_hook(hook)
+    y.as_subclass(Tagged).backward()
+    assert kinds == [torch.Tensor, Tagged]

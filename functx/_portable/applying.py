@@ -7,11 +7,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from functx._portable.autocasting import as_autocast
 from functx._portable.custom_functions import apply_custom_function, refuse_dropped_jvp
 from functx._portable.custom_operators import call_operator
 from functx._portable.rules import BODIES, RULES, Rule
+from functx._torch.autocast import is_any_autocast
 from functx._torch.functions import apply_function
 from functx._torch.operators import OPERATOR_TYPES
+from functx._torch.running import in_transform
 from functx._torch.signatures import bind
 
 _OTHERS = {Tensor.norm, apply_function}
@@ -25,6 +28,8 @@ def apply_rules(
         refuse_dropped_jvp()
         if getattr(func, "__name__", None) == "unflatten":
             func = torch.unflatten  # It cannot trace the method under a mode.
+    if is_any_autocast() and in_transform():
+        args, kwargs = as_autocast(func, args, kwargs)
     if func in RULES and kwargs.get("out") is None:  # `out=` has no derivative.
         rule: Rule | None = RULES[func]
         tensors = _tensors_in(args, kwargs)
@@ -49,8 +54,10 @@ def apply_rules(
 
 
 def has_rules(func: Any) -> bool:
-    """False only if, uncompiled, `apply_rules` would do nothing but call `func`."""
-    return func in RULES or func in BODIES or func in _OTHERS or type(func) in OPERATOR_TYPES
+    """False only if, uncompiled, `apply_rules` would do nothing but call `func` just now."""
+    if func in RULES or func in BODIES or func in _OTHERS:
+        return True
+    return type(func) in OPERATOR_TYPES or is_any_autocast()
 
 
 def _tensors_in(args: tuple[Any, ...], kwargs: Any) -> list[Tensor]:

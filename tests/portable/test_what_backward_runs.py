@@ -282,6 +282,33 @@ def test_layers_under_autocast(layer):
         assert_close(transformable(layer)(*args), layer(*args), rtol=0.02, atol=0.02)
 
 
+AUTOCAST = {
+    "linear": lambda x: F.linear(x, Y.float(), Y[:, 0].float()),
+    "convolution": lambda x: F.conv1d(x, Y.float()[None]),
+    "transposed": lambda x: F.conv_transpose1d(x, Y.float()[:, None], stride=2, output_padding=1),
+    "cross_entropy": lambda x: F.cross_entropy(x, LABELS),
+    "fft": torch.fft.fft,
+    "index_copy": lambda x: x.index_copy(0, ids([2]), Y[:1].float()),
+    "sine": torch.sin,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("f", AUTOCAST.values(), ids=AUTOCAST)
+def test_autocast_under_vmap(f, dtype):
+    xs = torch.stack([X, V]).to(dtype)
+    with torch.autocast("cpu"):
+        assert_close(vmap(transformable(f))(xs), loop(f, (0,))(xs), rtol=0.02, atol=0.02)
+
+
+def test_autocast_under_a_compiled_vmap():
+    f, xs = AUTOCAST["convolution"], X.float()[None]
+    torch.compiler.reset()
+    with torch.autocast("cpu"):
+        compiled = torch.compile(vmap(transformable(f)), backend="eager", fullgraph=True)
+        assert_close(compiled(xs)[0], f(xs[0]))
+
+
 @pytest.mark.parametrize("onednn", [False, True])
 def test_lstm_under_autocast(onednn, monkeypatch):
     """oneDNN's kernel runs in bfloat16, but only on a processor that has it."""

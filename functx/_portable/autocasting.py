@@ -1,0 +1,44 @@
+"""Autocast under `vmap`, which takes an operator apart before autocast has seen it.
+
+A convolution would then stay in float32, and a bias would widen a product. So the arguments are
+cast beforehand.
+"""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from functx._core.modes import is_autocast
+from functx._torch.autocast import is_cast_on_cpu
+from functx._torch.calls import map_tensors, tensors_in
+from functx._torch.spellings import spellings
+
+_PRODUCTS = ["addbmm", "addmm", "baddbmm", "conv_tbc", "linalg_vecdot", "linear"]
+_PRODUCTS += [f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)]
+_NARROWED = {func: name for name in _PRODUCTS for func in spellings(name)}
+# These come out right by themselves. The CPU runs all others that it covers in float32.
+_LEFT = {"_convolution", "bmm", "cat", "matmul", "mkldnn_rnn_layer", "mm", "prelu", "stack"}
+_LEFT |= {"_native_multi_head_attention", "scaled_dot_product_attention"}
+
+
+def as_autocast(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The arguments of a call, in the types that autocast gives them."""
+    # The compiler cannot take the name of every function.
+    name = "" if is_dynamo_compiling() else getattr(func, "__name__", "").split(".")[0]
+    is_widened = name == "cross_entropy" or (name not in _LEFT and is_cast_on_cpu(name))
+    if "out" in kwargs or not (func in _NARROWED or is_widened):
+        return args, kwargs
+
+    def cast(x: Tensor) -> Tensor:
+        if not (x.is_floating_point() and x.dtype != torch.float64 and is_autocast(x.device)):
+            return x
+        if func in _NARROWED:
+            return x.to(torch.get_autocast_dtype(x.device.type))
+        if name == "index_copy":
+            return x.to(reduce(torch.promote_types, [y.dtype for y in tensors_in(args, kwargs)]))
+        return x.float() if x.is_cpu else x
+
+    return map_tensors(cast, (args, kwargs))

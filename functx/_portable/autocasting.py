@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from functx._core.modes import is_autocast
 from functx._torch.autocast import is_cast_on_cpu
-from functx._torch.calls import map_tensors, tensors_in
+from functx._torch.calls import tensors_in
 from functx._torch.spellings import spellings
 
 _PRODUCTS = ["addbmm", "addmm", "baddbmm", "conv_tbc", "linalg_vecdot", "linear"]
@@ -32,8 +32,9 @@ def as_autocast(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if "out" in kwargs or not (func in _NARROWED or is_widened):
         return args, kwargs
 
-    def cast(x: Tensor) -> Tensor:
-        if not (x.is_floating_point() and x.dtype != torch.float64 and is_autocast(x.device)):
+    def cast(x: Any) -> Any:
+        is_narrow = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+        if not (is_narrow and is_autocast(x.device)):
             return x
         if func in _NARROWED:
             return x.to(torch.get_autocast_dtype(x.device.type))
@@ -41,4 +42,4 @@ def as_autocast(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
             return x.to(reduce(torch.promote_types, [y.dtype for y in tensors_in(args, kwargs)]))
         return x.float() if x.is_cpu else x
 
-    return map_tensors(cast, (args, kwargs))
+    return tuple([cast(x) for x in args]), {key: cast(x) for key, x in kwargs.items()}

@@ -23,6 +23,7 @@ plugins:
 nav:
   - index.md
   - Guide:
+      - vmap.md
       - trees.md
       - repeated-values.md
       - segments.md

@@ -98,6 +98,24 @@ LINES = {
         "dedup(lambda i: {w[V,d]}[i].cos())(ids)",
         "checkpoint(lambda v: F.linear(v, {w[o,d]}).tanh())({a})",
     ],
+    # What only `functx.vmap` and the per-sample transforms batch. A side not taken gives NaN.
+    "python": [
+        "({b}.sum() - 0.2).log() * {a} if {b}.sum() > 0.31 else {a} * {w[d]}",
+        "(0.4 - {a}.mean()).sqrt() * {a} if {a}.mean() < 0.29 else {a}.cos()",
+        "{a} @ {w[d,d]} if ids[0] % 2 else {a}.sin()",
+        "shrunk({a}, {w[1]})",
+        "sum({a}.cos() ** k for k in range(1, ids[-1] + 2))",
+        "{a}[ids[0] % {r}]",
+        "{a}[..., ids[-1] % {d} - {d}]",
+        "{w[V,d]}[ids[0]] * {a}",
+        "{w[V,d]}[ids[0] % 3 : ids[0] % 3 + 2]",
+        "{a}[ids[-1] % {r} :].sum(0) + {a}",
+        "{a} * {b}[{b} > 0.11].log().sum()",
+        "filled({a}, ids[0] % {r})",
+        "tensor([{a}.sum().sin(), {b}.mean(), 0.5])",
+        "vmap(lambda v: (v.sum() - 0.1).sqrt() * v if v.sum() > 0.21 else v * {w[1]}[0])({a})",
+        "vmap(lambda i: {w[V,d]}[i] * {a}.sum())(ids)",
+    ],
 }
 KINDS = {"layer": 6, "view": 3, "write": 3, "broadcast": 3, "other": 3, "functx": 1}
 HEADS = ["{a}", "{a}.sin()", "F.linear({a}, {w[3,d]}, {w[3]})", "{a} @ {w[d,3]}"]
@@ -114,32 +132,59 @@ class Program:
 
     @property
     def f(self):
-        return self._compiled(functx.dedup, functx.checkpoint)
+        return self._compiled(functx.dedup, functx.checkpoint, functx.vmap, torch.tensor)
 
     @property
     def plain(self):
-        return self._compiled(lambda f: f, lambda f: f)
+        return self._compiled(lambda f: f, lambda f: f, _loop, _stack)
 
     def without(self, *parts):
         """The same program with these parts of its text taken out."""
         return replace(self, source=re.sub("|".join(map(re.escape, parts)), "", self.source))
 
-    def _compiled(self, dedup, checkpoint):
+    def _compiled(self, dedup, checkpoint, vmap, tensor):
         names = {"torch": torch, "F": F, "dedup": dedup, "checkpoint": checkpoint}
+        names |= {"vmap": vmap, "tensor": tensor, "shrunk": _shrunk, "filled": _filled}
         exec(self.source, names)
         return names["f"]
 
 
-def random_program(seed):
-    """The program of this seed, with its weights and a batch in which values and samples repeat."""
-    return _Writer(seed).program()
+def _loop(f):
+    return lambda xs: torch.stack([f(x) for x in xs])
+
+
+def _stack(items):
+    return torch.stack([torch.as_tensor(x, dtype=torch.float64) for x in items])
+
+
+def _shrunk(a, w):
+    while a.abs().max() > 0.37:
+        a = a * w.cos() * 0.6
+    return a
+
+
+def _filled(a, i):
+    out = torch.ones(2, *a.shape, dtype=a.dtype)
+    out[0] = a
+    out[1, i] += a[-1].sin()
+    return out.sum(0)
+
+
+def random_program(seed, python=False):
+    """The program of this seed, with its weights and a batch in which values and samples repeat.
+
+    With `python`, it also branches, loops and indexes by its sample's values.
+    """
+    return _Writer(seed, python).program()
 
 
 class _Writer:
-    def __init__(self, seed):
+    def __init__(self, seed, python):
+        self.kinds = KINDS | {"python": 14} if python else KINDS
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         length, width = self.random.randint(1, 3), self.random.randint(2, 3)
         samples = [0, 1, 0, 2][: self.random.randint(3, 4)]
+        samples = [0, 1, 2, 1, 0, 2, 0] if python else samples
         picks = drawn(torch.randint, 5, (3, length, width), generator=self.generator)
         self.x = self.randn(5)[picks][samples]
         self.ids = drawn(torch.randint, IDS, (3, length), generator=self.generator)[samples]
@@ -148,7 +193,8 @@ class _Writer:
 
     def program(self):
         self.add(LINES["layer"])
-        for kind in self.random.choices(list(KINDS), KINDS.values(), k=self.random.randint(2, 9)):
+        kinds = self.kinds
+        for kind in self.random.choices(list(kinds), kinds.values(), k=self.random.randint(2, 9)):
             self.add(LINES[kind])
         # Every value that nothing has read reaches the output, except in one program out of five.
         text, last = "\n".join(self.lines), list(self.values)[-1]
@@ -229,8 +275,9 @@ class _Writer:
         try:
             with warnings.catch_warnings(action="error"):
                 # Hessians are taken without `detach`, and autograd then saves more values.
-                for f in (program.without(".detach()").plain, program.plain):
-                    values = f(tracked, self.x[0].clone().requires_grad_(), self.ids[0])
+                both = program.without(".detach()").plain, program.plain
+                for at, f in itertools.product([2, 1, 0] if "python" in self.kinds else [0], both):
+                    values = f(tracked, self.x[at].clone().requires_grad_(), self.ids[at])
                     sum(value.sum() for value in values).backward()
         except (RuntimeError, IndexError, ValueError, UserWarning):
             return None

@@ -201,6 +201,51 @@ def test_sparse_hessian(program, choose, same):
     same(got.to_dense(), hessian_by_backward(loss(program.plain), *point))
 
 
+class TestPython:
+    """Programs that branch, loop and index by their sample's values."""
+
+    @pytest.fixture
+    def program(self, seed):
+        return _program(seed, python=True).without(PADDING)
+
+    def test_vmap_with_derivatives_outside(self, program, choose, same):
+        y, in_params, in_x = jacobians(program)
+        mapped = fx.vmap(program.f, (None, 0, 0), chunk_size=choose.choice([None, None, 4]))
+        f = lambda p, x: mapped(p, x, program.ids)  # noqa: E731
+        own = torch.eye(len(y)).view(len(y), *[1] * (y.ndim - 1), -1, 1)
+        wanted = in_params, (in_x[..., None, :] * own).flatten(-2)
+        same(by_backward(f, program.params, program.x), (y, *wanted))
+        got = choose.choice([jacrev, jacfwd])(f, (0, 1))(program.params, program.x)
+        same((flat(got[0], y.ndim), flat([got[1]], y.ndim)), wanted)
+
+    def test_vmap_with_derivatives_inside(self, program, choose, same):
+        y, in_params, in_x = jacobians(program)
+        jacobian = choose.choice([jacrev, jacfwd])(program.f, (0, 1))
+        got = fx.vmap(jacobian, (None, 0, 0))(program.params, program.x, program.ids)
+        same((flat(got[0], y.ndim), flat([got[1]], y.ndim)), (in_params, in_x))
+
+    def test_vmap_between_two_derivatives(self, program, same):
+        program = program.without(".detach()")
+        slopes = fx.vmap(grad(lambda *a: loss_of(program.f(*a)), 1), (None, 0, 0))
+        got = grad(lambda p: slopes(p, program.x, program.ids).sum())(program.params)
+        hessians = [
+            hessian_by_backward(lambda *a, i=ids: loss_of(program.plain(*a, i)), program.params, x)
+            for x, ids in zip(program.x[:3], program.ids, strict=False)
+        ]
+        size = program.x[0].numel()  # The first sample comes three times, and the others twice.
+        same(flat(got), (3 * hessians[0] + 2 * sum(hessians[1:]))[-size:, :-size].sum(0))
+
+    @pytest.mark.filterwarnings("ignore:.*functional_call")
+    def test_per_sample(self, program, same):
+        args = program.params, program.x, program.ids
+        same(fx.per_sample_jacrev(program.f, flat=True)(*args), jacobians(program)[1])
+
+    def test_they_are_varied(self):
+        text = "".join(_program(seed, python=True).source for seed in range(32))
+        for part in (" if ", "shrunk(", "range(", "[ids[0]", "filled(", "tensor(", "vmap("):
+            assert text.count(part) >= 2
+
+
 def test_the_programs_are_varied():
     programs = [_program(seed) for seed in range(32)]
     text = "".join(program.source for program in programs)

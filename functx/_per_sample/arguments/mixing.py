@@ -78,13 +78,13 @@ def _run(problem: Problem, batch: Batch, watcher: Watcher) -> tuple[list[Tensor]
 
     params = pytree.unflatten(problem.params.skeleton, [*map(_not_zero, problem.params.leaves)])
     swapped = {name: params[key] for name, key in problem.names.items()}
+    module: Any = request.f
+    args, named = batch.arguments(batch.tensors)
     watcher.state.start_run()
     watcher.randomness.start_run()
     watcher.start_run(None)
     with watcher, Calls(noting):
-        result = functional_call(
-            request.f, swapped, *batch.arguments(batch.tensors), tie_weights=False
-        )  # type: ignore[arg-type]
+        result = functional_call(module, swapped, args, named, tie_weights=False)
     output = kept(request._replace(of_loss=False), result, request.mask)[0]
     leaves = [y for y in pytree.flatten(output).leaves if isinstance(y, Tensor)]
     return [y for y in leaves if y.shape[:1] == (3,) and y.is_floating_point()], reads

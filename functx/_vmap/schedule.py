@@ -17,6 +17,7 @@ from functx._core.log import log_slow_path
 from functx._effects.draws import watching_draws
 from functx._torch.frames import where_raised
 from functx._torch.modules import before_each_module
+from functx._torch.running import in_forward_ad
 from functx._torch.settings import eager_stance
 from functx._torch.wrappers import is_recorded
 from functx._vmap.branches import Branches, Group
@@ -135,7 +136,7 @@ class Schedule:
             )
             if randomness.option == "different":
                 randomness.foreign.rewind()
-        elif present is None or not any(map(is_recorded, piece.tensors)):  # or 0 * NaN is met
+        elif present is None or not _may_meet_backward(piece.tensors):
             watcher.state.end_run()
             return [Piece(rows, taken(piece.tensors, present), piece.form) if present else piece]
         is_bound = randomness.binds_samples() and len(randomness.path) > len(group.path)
@@ -190,15 +191,24 @@ class Schedule:
         """`run()` from the state that the call found, or what interrupted it."""
         self.watcher.state.start_run()
         self.randomness.start_run(path, is_watched)
+        watcher = self.watcher
         try:
-            return run()
-        except Interruption as interruption:
-            if interruption.watcher is not self.watcher:
+            result = run()
+        except (Interruption, Exception) as error:
+            if watcher.interruption is None or getattr(error, "watcher", watcher) is not watcher:
                 raise
-            if interruption.error is None:
-                return interruption
-            error = interruption.error
-        raise error
+        stop, watcher.interruption = watcher.interruption, None
+        if stop is not None and stop.error is not None:
+            raise stop.error
+        return stop or result
+
+
+def _may_meet_backward(results: list[Tensor]) -> bool:
+    """A backward pass would multiply the garbage of samples that left by 0, which can be NaN.
+
+    A tangent may be recorded though its primal is not.
+    """
+    return any(map(is_recorded, results)) or (in_forward_ad() and torch.is_grad_enabled())
 
 
 def warned(result: Any, notes: list[str]) -> Any:

@@ -39,6 +39,7 @@ class Watcher(PortableKernels):
 
     Attributes:
         branches: Of the current run, or None if that is of one sample without `vmap`.
+        interruption: The first of the current run.
         is_on: Whether the call is still going. A checkpoint may use this mode again later.
         checkpoints: Whether torch's checkpoint will run a part of this run again.
         wrote_to_a_view: If so, a backward pass will write into its cotangent.
@@ -48,6 +49,7 @@ class Watcher(PortableKernels):
         super().__init__()
         self.randomness, self.state = randomness, State()
         self.branches: Branches | None = None
+        self.interruption: Interruption | None = None
         self.is_on, self._was_packing = True, is_packing()
         self._batched_makers: set[Any] = set()  # of fresh tensors that get a sample's values
 

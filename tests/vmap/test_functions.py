@@ -200,6 +200,26 @@ def test_f_cannot_catch_the_error_of_another_sample():
         assert vmap(f)(A).flatten().tolist() == [2, 0, 3]
 
 
+def test_a_bare_except_hides_nothing():
+    def f(x):
+        try:
+            return x * x.item() if x > 0 else -x
+        except:  # noqa: E722
+            return x * 0
+
+    with one_at_a_time():
+        assert vmap(f)(torch.tensor([2.0, -1, 3, -4])).tolist() == [4, 1, 9, 4]
+
+
+def test_the_gradient_of_a_tangent():
+    def pushed(v):
+        return torch.func.jvp(lambda w: vmap(piecewise, (0, None))(x, w), (w,), (v,))[1].sum()
+
+    x, w = randn(30, 1), randn(3).exp()
+    by_loop = grad(lambda w: looped(piecewise, x, w, in_dims=(0, None)).sum())(w)
+    assert_close(grad(pushed)(randn(3)), by_loop)
+
+
 def test_a_solver_never_meets_a_sample_that_has_left():
     def solver(x, a):
         assert a > 0

@@ -23,11 +23,7 @@ from functx._per_sample.factoring.kernels import KernelWatcher, casting_afresh
 from functx._per_sample.factoring.passes import Passes
 from functx._per_sample.jacobian.blocks import from_tensors
 from functx._per_sample.jacobian.sample_jacobian import SampleJacobian
-from functx._torch.settings import ignoring_warning
 from functx._vmap import Piece, Randomness, Rows, Schedule, joined, order_of, warned
-
-# Attention takes one cotangent at a time. Experts count tokens just before the loop is chosen.
-_FALLBACKS = "There is a performance drop.*(_scaled_dot_product|histc)"
 
 
 class Linearized(NamedTuple):
@@ -138,7 +134,7 @@ def eagerly(
             return schedule.pieces(partial(passes.of_sample, batch), batch.tensors, chunk)
 
         sweep, batches = Sweep(problem, pieces), list[Batch]()
-        with schedule.running(), casting_afresh(), ignoring_warning(_FALLBACKS):
+        with schedule.running(), casting_afresh():
             result = body(sweep, *args)
             source = (
                 watcher.randomness.foreign.drawn() if request.repeats or problem.layers else None

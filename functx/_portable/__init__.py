@@ -2,10 +2,12 @@
 
 from functx._portable import operators
 from functx._portable.applying import has_rules
+from functx._portable.followers import FOLLOWERS
 from functx._portable.mode import PortableKernels, seeing_hidden_calls, transformable
 from functx._portable.operators.indexing import Views
 
 __all__ = [
+    "FOLLOWERS",
     "PortableKernels",
     "Views",
     "has_rules",

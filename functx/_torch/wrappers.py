@@ -10,7 +10,7 @@ from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 
 from functx._torch.running import Transform, in_forward_ad, outside_transforms, running_transforms
-from functx._torch.substituting import of_substitute
+from functx._torch.substituting import ENDED, of_substitute
 
 
 def layers(x: Tensor) -> Iterator[tuple[Transform, Tensor]]:
@@ -29,6 +29,13 @@ def layers(x: Tensor) -> Iterator[tuple[Transform, Tensor]]:
 def is_batched(x: Tensor) -> bool:
     """Whether any running `vmap` batches `x`."""
     return len(batch_levels(x)) > 0
+
+
+def is_batched_at(x: Tensor, level: int) -> bool:
+    """`level in batch_levels(x)` while that `vmap` runs, for where that would take too long."""
+    while (own := _functorch.maybe_get_level(x)) > level or own == ENDED:
+        x = _functorch.get_unwrapped(x)
+    return own == level
 
 
 @of_substitute

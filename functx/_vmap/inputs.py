@@ -81,7 +81,7 @@ class InputWatcher(Watcher):
         own = storage_id(x)
         mapped = [at for at, y in enumerate(self._sample) if storage_id(y) == own]
         if mapped and not self.copies_inputs:
-            self.copies_inputs = True
+            self.copies_inputs = self.sees_all = True
             raise Interruption(self)
         if mapped:
             self.state.made[own] = None

@@ -15,6 +15,7 @@ from torch import Tensor
 from functx._core.agreement import arbitrating
 from functx._core.log import log_slow_path
 from functx._effects.draws import watching_draws
+from functx._portable import seeing_hidden_calls
 from functx._torch.frames import where_raised
 from functx._torch.modules import before_each_module
 from functx._torch.running import in_forward_ad
@@ -108,7 +109,7 @@ class Schedule:
 
         def arbitrated(sample: list[Tensor]) -> Any:
             watcher.start_run(branches)
-            with arbitrating(watcher.state.level, branches):
+            with arbitrating(watcher.state.level, branches), seeing_hidden_calls():
                 return task(sample)
 
         try:
@@ -191,7 +192,7 @@ class Schedule:
         """`run()` from the state that the call found, or what interrupted it."""
         self.watcher.state.start_run()
         self.randomness.start_run(path, is_watched)
-        watcher = self.watcher
+        watcher, self.watcher.interruption = self.watcher, None
         try:
             result = run()
         except (Interruption, Exception) as error:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -12,7 +13,7 @@ from functx._core.agreement import agreed, is_innermost, require_all_present
 from functx._core.dtypes import is_inexact
 from functx._effects.draws import Draw
 from functx._effects.writes import NORMS, finder_of, written_by
-from functx._portable import PortableKernels, Views
+from functx._portable import FOLLOWERS, PortableKernels, Views, has_rules
 from functx._torch.calls import in_python, is_control_flow, map_tensors, tensors_in
 from functx._torch.constants import only_inlined
 from functx._torch.frames import asks_for_a_shortcut
@@ -21,7 +22,7 @@ from functx._torch.questions import can_read_values
 from functx._torch.running import in_transform, outside_transforms
 from functx._torch.saved import is_packing
 from functx._torch.substituting import batched_by_all
-from functx._torch.wrappers import is_batched, is_view, storage_id, whole_batch
+from functx._torch.wrappers import is_batched, is_batched_at, is_view, storage_id, whole_batch
 from functx._vmap.branches import Branches
 from functx._vmap.fresh import BatchingFresh, batched_as, is_fresh
 from functx._vmap.interruption import Interruption
@@ -30,6 +31,7 @@ from functx._vmap.state import State
 
 _LOOKS = {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")}
 _LOOKS |= {Tensor.size, Tensor.dim}
+_PRODUCTS = {F.linear, torch.addmm}  # for which a subclass may have a quicker kernel
 # Python's protocols and `hasattr` work by the first two, which no sample's values cause.
 _NOT_OF_VMAP = (TypeError, AttributeError, torch.OutOfMemoryError, MemoryError)
 
@@ -41,6 +43,7 @@ class Watcher(PortableKernels):
         branches: Of the current run, or None if that is of one sample without `vmap`.
         interruption: The first of the current run.
         is_on: Whether the call is still going. A checkpoint may use this mode again later.
+        sees_all: Whether `run` must get every call, and not only those that have a rule.
         checkpoints: Whether torch's checkpoint will run a part of this run again.
         wrote_to_a_view: If so, a backward pass will write into its cotangent.
     """
@@ -50,7 +53,7 @@ class Watcher(PortableKernels):
         self.randomness, self.state = randomness, State()
         self.branches: Branches | None = None
         self.interruption: Interruption | None = None
-        self.is_on, self._was_packing = True, is_packing()
+        self.is_on, self.sees_all, self._was_packing = True, False, is_packing()
         self._batched_makers: set[Any] = set()  # of fresh tensors that get a sample's values
 
     def start_run(self, branches: Branches | None) -> None:
@@ -63,11 +66,23 @@ class Watcher(PortableKernels):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
         if func in _LOOKS or is_dynamo_compiling():  # The first `torch.cond` loads the compiler.
-            return func(*args, **kwargs)
+            return func(*args, **kwargs or {})
+        is_special = kwargs or self.followers or self.sees_all or is_packing() or _is_special(func)
+        kwargs = kwargs or {}
         if not self.is_on:
             return self.run(func, types, args, kwargs)
+        try:
+            result = self._special(func, types, args, kwargs) if is_special else func(*args)
+        except Exception as error:
+            if self.branches is None or isinstance(error, _NOT_OF_VMAP):
+                raise
+            result = self._recovered(error, func, args, kwargs)
+        if self.branches and type(result) is Tensor and is_batched_at(result, self.state.level):
+            return result
+        return self._noted(result, func, args, kwargs)
+
+    def _special(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if (method := _method_for(func)) is not None:
             if (known := getattr(self, method)(func, args, kwargs)) is not None:
                 return known
@@ -75,16 +90,9 @@ class Watcher(PortableKernels):
             self.on_write(func, args, kwargs)
         if type(own := kwargs.get("generator", args[-1] if args else None)) is Generator:
             self.randomness.notice(Draw("", own.device, own))
-        try:
-            if is_packing() and not self._was_packing:
-                result = self._under_torchs_checkpoint(func, args, kwargs)
-            else:
-                result = self.run(func, types, args, kwargs)
-        except Exception as error:
-            if self.branches is None or isinstance(error, _NOT_OF_VMAP):
-                raise
-            result = self._recovered(error, func, args, kwargs)
-        return self._noted(result, func, args, kwargs)
+        if is_packing() and not self._was_packing:
+            return self._under_torchs_checkpoint(func, args, kwargs)
+        return self.run(func, types, args, kwargs)
 
     def run(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call `func`, or what stands in for it."""
@@ -222,9 +230,6 @@ class Watcher(PortableKernels):
     def on_requires_grad(self, func: Any, args: Any, kwargs: Any) -> None:
         """It is about to."""
 
-    def on_experts(self, func: Any, args: Any, kwargs: Any) -> None:
-        """A product is about to give each token the weights of its own expert."""
-
 
 _METHODS = {
     Tensor.__bool__: "on_bool",
@@ -246,9 +251,15 @@ def _method_for(func: Any) -> str | None:
     """The method of `Watcher` that must run before `func` does."""
     if is_control_flow(func):
         return "on_control_flow"
-    if "grouped_mm" in getattr(func, "__name__", ""):
-        return "on_experts"
     return _METHODS.get(func) or ("on_write" if finder_of(func) else None)
+
+
+@lru_cache(maxsize=4096)
+def _is_special(func: Any) -> bool:
+    """Whether a call of `func` with only positional arguments needs more than making it."""
+    if has_rules(func) or func in FOLLOWERS or func in _PRODUCTS or _method_for(func):
+        return True
+    return getattr(func, "__name__", "") in ("poisson", "binomial")  # These take a generator.
 
 
 def _of_first_sample(x: Tensor) -> Tensor:

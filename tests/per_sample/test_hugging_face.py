@@ -48,7 +48,7 @@ FAMILIES = {
     "albert": Family("albert", CLASSIFIER, {"embedding_size": 16, "num_hidden_layers": 2}),
     "bart": Family("bart", TRANSLATOR, TWO_STACKS),
     "bert": Family("bert", CLASSIFIER),
-    "bloom": Family("bloom", LM, route="refused"),
+    "bloom": Family("bloom", LM),
     "convnext": Family(
         "convnext", "ImageClassification", {"hidden_sizes": [16], "depths": [1], "num_stages": 1}
     ),
@@ -61,7 +61,7 @@ FAMILIES = {
     "llama": Family("llama", LM, GROUPED),
     "mamba": Family("mamba", LM, {"intermediate_size": 64, "state_size": 4}),
     "mistral": Family("mistral", LM, GROUPED | {"sliding_window": 2}),
-    "mixtral": Family("mixtral", LM, EXPERTS, "loop"),
+    "mixtral": Family("mixtral", LM, EXPERTS),
     "mixtral, eager": Family("mixtral", LM, EXPERTS | {"experts_implementation": "eager"}, "loop"),
     "opt": Family("opt", LM, {"ffn_dim": 32}),
     "phi": Family("phi", LM),

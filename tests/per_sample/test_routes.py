@@ -115,7 +115,7 @@ def _residual(w, x):
 
 
 REFUSED = {
-    "old-style Function": lambda w, x: OldStyle.apply(w @ x).mul_(2),
+    "a Function that calls NumPy": lambda w, x: OldStyle.apply(w @ x).mul_(2),
     "NumPy in place": lambda w, x: w @ here(torch.from_numpy(x.cpu().numpy() + 1)).mul_(2),
     "sparse gradient": lambda w, x: F.embedding(x.argmax()[None], w, sparse=True) * x[0].item(),
 }

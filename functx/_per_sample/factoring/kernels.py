@@ -25,6 +25,7 @@ from functx._torch.wrappers import is_batched, is_view
 from functx._vmap import Interruption, Randomness, Watcher
 
 _LARGE = 2**15  # entries of all samples, from which a pass over them takes longer than a rule
+_LARGE_EXPERTS = 2**19  # entries of their weights
 
 
 def _is_large(x: Any) -> bool:
@@ -90,6 +91,7 @@ class KernelWatcher(Watcher):
     def start_run(self, branches: Any) -> None:
         super().start_run(branches)
         self.unrecorded: dict[int, Tensor] = {}
+        self.sees_all = branches is None and self.is_plain
         self.parameters = OwnParameters()
         self._has_relied_on_that = False
         self._depth = transform_count() + (branches is not None or not self.is_plain)  # with `vjp`
@@ -101,6 +103,10 @@ class KernelWatcher(Watcher):
             if func in _NATIVE and self._may_choose():
                 self._has_relied_on_that = True
                 return func(*args, **kwargs)
+        elif "grouped_mm" in getattr(func, "__name__", ""):
+            # Under `vmap`, every expert works on as many tokens as the busiest could get.
+            if self.is_plain and args[1].numel() > _LARGE_EXPERTS:
+                raise self.loop("each has its own share of tokens for each expert")
         elif func in _FUSED:
             may_fuse = self._may_choose() and not (handlers() or is_autocast(self.problem.device))
             if may_fuse and (result := _FUSED[func](*args, **kwargs)) is not None:
@@ -130,10 +136,6 @@ class KernelWatcher(Watcher):
 
     def on_autograd(self, func: Any, args: Any, kwargs: Any) -> None:
         self.needs_higher_orders()
-
-    def on_experts(self, func: Any, args: Any, kwargs: Any) -> None:
-        if self.branches is not None and self.is_plain:
-            raise self.loop("vmap has no rule for the product of a mixture of experts")
 
 
 @contextmanager

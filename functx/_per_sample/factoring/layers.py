@@ -135,21 +135,22 @@ def _flips(node: Node, shape: tuple[int, ...]) -> bool | None:
 
 
 def _product(node: Node, position: int, shape: tuple[int, ...], flipped: bool) -> Use | None:
-    """`x @ weight` or `weight @ x`."""
+    """`x @ weight` or `weight @ x`, perhaps for each of a stack of weights, as of experts."""
     product = matrix_product(node)
-    if product is None or position < product.first or math.prod(shape[:-2]) != 1:
+    if product is None or position < product.first:
         return None
     comes_first, scale = position == product.first, product.scale
     x = saved(node, product.right if comes_first else product.left)
     if x.is_complex() or x.layout != torch.strided:
         return None
     inputs, outputs = shape[-2:][::-1] if comes_first else shape[-2:]
-    tokens = x.numel() // inputs
+    groups = math.prod(shape[:-2])
+    tokens = x.numel() // (groups * inputs)
 
     def by_token(y: Tensor, count: int, width: int) -> Tensor:
         if comes_first:
-            return y.reshape(count, 1, width, tokens).mT
-        return y.reshape(count, 1, tokens, width)
+            return y.reshape(count, groups, width, tokens).mT
+        return y.reshape(count, groups, tokens, width)
 
     def factor(cotangents: Tensor, count: int) -> tuple[Tensor, Tensor]:
         backward = by_token(cotangents if scale == 1 else cotangents * scale, count, outputs)
@@ -157,7 +158,7 @@ def _product(node: Node, position: int, shape: tuple[int, ...], flipped: bool) -
         return (backward, forward) if comes_first != flipped else (forward, backward)
 
     height, width = (outputs, inputs) if comes_first != flipped else (inputs, outputs)
-    return Use(node, (1, height, width), tokens, factor, comes_first != flipped)
+    return Use(node, (groups, height, width), tokens, factor, comes_first != flipped)
 
 
 def _convolution(node: Node, position: int, shape: tuple[int, ...], flipped: bool) -> Use | None:

@@ -4,14 +4,14 @@ The run goes on with the commonest value, and the others are queued, by value, f
 own. They stay in the batch and compute garbage, which is dropped.
 """
 
-from collections import defaultdict
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from functx._core.agreement import same_as
 from functx._vmap.interruption import Interruption
-from functx._vmap.pieces import Rows, listed
+from functx._vmap.pieces import Rows, as_index, listed
 from functx._vmap.randomness import Randomness
 
 
@@ -67,12 +67,17 @@ class Branches:
 
     def _sides(self, values: Tensor) -> list[tuple[Any, list[int]]]:
         """Each value with the positions that have it, the commonest last."""
-        keys = values.tolist() if values.ndim == 1 else [*map(tuple, values.flatten(1).tolist())]
-        sides = defaultdict(list)
-        for at in self.present or range(len(keys)):
-            sides[keys[at]].append(at)
-        return sorted(sides.items(), key=lambda side: len(side[1]))
+        values = values.cpu()
+        at = (
+            torch.arange(len(values), device="cpu")
+            if self.present is None
+            else as_index(self.present)
+        )
+        own = values[at]
+        kinds = own.long().unique(return_inverse=True, dim=0 if own.ndim > 1 else None)[1]
+        parts = at[kinds.argsort(stable=True)].split(kinds.bincount().tolist())
+        return [(values[x[0]].tolist(), x.tolist()) for x in sorted(parts, key=len)]
 
     def _rows_at(self, positions: list[int]) -> list[int]:
         self.rows = rows = listed(self.rows)
-        return [rows[at] for at in positions]
+        return [*map(rows.__getitem__, positions)]

@@ -1,6 +1,8 @@
 """A piece is what a task gave for some of the samples. Together they make up the batch."""
 
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -38,7 +40,7 @@ def taken(tensors: list[Tensor], rows: Rows) -> list[Tensor]:
     """`x[rows]` of each."""
     if isinstance(rows, slice):
         return [x if (rows.start, rows.stop) == (0, x.shape[0]) else x[rows] for x in tensors]
-    index = torch.tensor(rows, device="cpu")
+    index = as_index(rows)
     return [x.index_select(0, index.to(x.device)) for x in tensors]
 
 
@@ -56,8 +58,13 @@ def order_of(rows_of_pieces: Sequence[Rows]) -> Tensor | None:
     """Where each sample in turn is among those of the pieces. None if they are in order."""
     if all(isinstance(rows, slice) for rows in rows_of_pieces):
         return None
-    rows = [row for own in rows_of_pieces for row in listed(own)]
-    return torch.tensor(rows, device="cpu").argsort()
+    rows = as_index(chain.from_iterable(map(listed, rows_of_pieces)))
+    return rows.scatter(0, rows, torch.arange(len(rows), device="cpu"))
+
+
+def as_index(rows: Iterable[int]) -> Tensor:
+    """`torch.tensor(rows)` on the CPU, in a fifth of its time."""
+    return torch.frombuffer(array("q", rows), dtype=torch.int64)
 
 
 def joined(parts: Sequence[Tensor], order: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ def expensive(values):
     return values.exp()
 
 
-y = dedup(expensive)(x)
+y = dedup(expensive)(x)  # A first run, on a few values, shows that it treats each alone.
 (of_first,) = torch.autograd.grad(y[0], x, retain_graph=True)
 (of_mean,) = torch.autograd.grad(y.mean(), x)
 print(f"gradient of y[0]: {of_first[0]:.4f} at x[0], and {of_first[1:].abs().max()} elsewhere")

@@ -28,7 +28,7 @@ def loss_and_gradients(encoder):
 
 model.embeddings.register_forward_hook(lambda _, __, y: print(f"the model reads {len(y)} rows"))
 plain = loss_and_gradients(model)
-deduplicated = loss_and_gradients(dedup(model, dim=0))
+deduplicated = loss_and_gradients(dedup(model, dim=0))  # a probe, and then the distinct rows
 torch.testing.assert_close(deduplicated, plain, rtol=1e-4, atol=1e-6)
 
 torch.optim.SGD(model.parameters(), lr=0.05).step()

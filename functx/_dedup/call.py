@@ -34,6 +34,7 @@ class Call:
         dim: int | None,
     ) -> None:
         self._f, self._dim, self._positional = f, dim, len(args)
+        self.elementwise = dim is None
         self.unit = "values" if dim is None else "rows" if dim == 0 else "slices"
         self._arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
         if argnums is None:
@@ -58,17 +59,23 @@ class Call:
         self.keys = list(self._keys.values())
 
     def __call__(self, keys: Sequence[Tensor]) -> list[Tensor]:
-        leaves = list(self._leaves)
+        # Copies, so that `f` may work in place.
+        leaves = [
+            x if at in self._keys or not isinstance(x, Tensor) else x.clone()
+            for at, x in enumerate(self._leaves)
+        ]
         for at, key in zip(self._keys, keys, strict=True):
-            leaves[at] = key.movedim(0, self._dim or 0)
-            if key is not self._keys[at]:
-                leaves[at] = leaves[at].contiguous()
+            layout = torch.preserve_format if key is self._keys[at] else torch.contiguous_format
+            leaves[at] = (key.movedim(0, self._dim) if self._dim else key).clone(
+                memory_format=layout
+            )
         arguments = self._arguments | pytree.unflatten(self._skeleton, leaves)
         args = [arguments.pop(position) for position in range(self._positional)]
         self._output = pytree.flatten(self._f(*args, **arguments))
         for at in range(len(self._output.leaves)):
             self._check_output(at, keys[0].shape[0])
-        return [y.movedim(self._dim or 0, 0) for y in self._output.leaves if isinstance(y, Tensor)]
+        outputs = [y for y in self._output.leaves if isinstance(y, Tensor)]
+        return [y.movedim(self._dim, 0) for y in outputs] if self._dim else outputs
 
     def result(self, outputs: list[Tensor]) -> Tree:
         """What `f` returned last, with `outputs` in place of its tensors."""

@@ -12,15 +12,26 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from functx._core.dtypes import accumulation_dtype
 from functx._core.modes import full_precision
 from functx._core.products import pull_back
+from functx._dedup.probe import Probed
 from functx._dedup.watching import NeedsAll
-from functx._torch.graph import is_custom, leaf_of, nodes_below, refuses_backward, results_of
+from functx._torch.graph import (
+    is_custom,
+    leaf_of,
+    nodes_below,
+    operation_of,
+    refuses_backward,
+    saved,
+)
+from functx._torch.kinds import ELEMENTWISE
 from functx._torch.questions import anywhere
 
 _LOSS_SCALES = (2.0**7, 2.0**14, 2.0**21)
+_POLES = {"Log", "Log10", "Log2", "Pow", "Reciprocal", "Rsqrt", "Sqrt", "Xlogy"}
 
 
 @dataclass(eq=False)
@@ -28,7 +39,7 @@ class Derivatives:
     """Takes the derivatives of one output of `f`."""
 
     source: Tensor
-    hooked: bool  # whether `f` may have put a hook on its graph
+    f: Probed
     others: int  # how many passes differentiate something else that the output depends on
 
     def of(self, table: Tensor, create_graph: bool) -> Tensor:
@@ -45,25 +56,37 @@ class Derivatives:
         dtype = accumulation_dtype(torch.promote_types(table.dtype, source.dtype))
         return found.flatten(1).to(table.device, dtype).contiguous()
 
-    def ahead(self, table: Tensor, order: int, forward: bool) -> list[Tensor]:
+    def ahead(
+        self, table: Tensor, order: int, forward: bool, open_ended: bool = False
+    ) -> list[Tensor]:
         """`table` and its derivatives up to `order`, of which `forward` mode may want some.
+
+        It is `open_ended` if plain autograd may go on to any order in what else `f` reads.
 
         Raises:
             NeedsAll: If these could give a NaN, a zero or an error where plain `f` gives none.
         """
         tables, total = [table], order + self.others
-        dtypes = {y.dtype for node in nodes_below([table.grad_fn]) for y in results_of(node)}
-        for n in range(1, total + 1):
+        nodes = list(nodes_below([table.grad_fn])) if open_ended else []
+        if any(map(_is_root_of_zero, nodes)):
+            raise NeedsAll("a higher derivative of f is not finite at some value")
+        # Near a pole, the third derivative can overflow where the second does not.
+        further = any(map(_has_pole, nodes))
+        for n in range(1, total + further + 1):
             if obstacle := self._obstacle(tables[-1], trust=not (forward or self.others)):
+                if n > total:  # The user's own pass of that order would raise.
+                    break
                 raise NeedsAll(f"its derivative of order {n} cannot be taken ahead, as {obstacle}")
             if n <= order:
                 found = self.of(tables[-1], create_graph=n < total)
             else:  # The other passes send zeros through the graphs of the derivatives.
-                found = _vjp(tables[-1], self.source, self._tracked_zeros(tables[-1]), n < total)
+                found = _vjp(
+                    tables[-1], self.source, self._tracked_zeros(tables[-1]), n < total + further
+                )
             if anywhere(~found.isfinite()):
                 raise NeedsAll(f"the derivative of f of order {n} is not finite at some value")
-            if n <= order and torch.float16 in dtypes:
-                self._require_no_underflow(tables[-1], found, torch.bfloat16 in dtypes)
+            if n <= order and torch.float16 in self.f.dtypes:
+                self._require_no_underflow(tables[-1], found, torch.bfloat16 in self.f.dtypes)
             tables.append(found)
         return tables[: order + 1]
 
@@ -84,10 +107,12 @@ class Derivatives:
     def _obstacle(self, y: Tensor, trust: bool = False) -> str | None:
         """What forbids a pass from `y`. With `trust`, the user's own code may run in it."""
         for node in nodes_below([y.grad_fn]):
+            if self.f.intact and operation_of(node) in ELEMENTWISE:
+                continue
             suspect = refuses_backward(node) or (not trust and is_custom(node))
             if suspect and any(leaf_of(below) is self.source for below in nodes_below([node])):
                 return f"it would pass {node.name()}"
-        return "f registers a hook" if self.hooked and not trust else None
+        return "f registers a hook" if self.f.hooked and not trust else None
 
     def _require_no_underflow(self, table: Tensor, found: Tensor, coarse: bool) -> None:
         """A cotangent of ones can vanish in float16, where the user's scaled loss would not."""
@@ -105,6 +130,20 @@ class Derivatives:
     def _tracked_zeros(self, like: Tensor) -> Tensor:
         """Zeros that require grad, which they cannot be told to inside a transform."""
         return torch.zeros_like(like) + self.source[:0].sum().to(like)
+
+
+def _is_root_of_zero(node: Node) -> bool:
+    """Whether `node` raises a zero to a fractional power, so that some derivative is infinite."""
+    if operation_of(node) != "Pow" or not isinstance(base := saved(node, "self"), Tensor):
+        return False
+    return not base.is_complex() and anywhere((base == 0) & (saved(node, "exponent").real % 1 != 0))
+
+
+def _has_pole(node: Node) -> bool:
+    operation = operation_of(node)
+    if operation == "Div":
+        return node.next_functions[-1][0] is not None
+    return operation in _POLES
 
 
 def _vjp(y: Tensor, x: Tensor, cotangent: Tensor, create_graph: bool = False) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from functx._core.modes import full_precision
 from functx._dedup.derivatives import Derivatives
 from functx._dedup.lift import lift
+from functx._dedup.probe import Probed
 from functx._dedup.watching import NeedsAll
 from functx._torch.graph import leaf_of, nodes_below
-from functx._torch.hooks import hooks_so_far
 from functx._torch.recording import at_new_level
 from functx._torch.wrappers import derivatives_of, is_batched
 
@@ -23,8 +23,14 @@ Evaluate = Callable[[list[Tensor], int], list[Tensor]]
 _MOST_PARTIALS = 64  # A higher derivative with more partials than this costs more than it saves.
 
 
+def copied(y: Tensor, probed: Probed, inverse: Tensor) -> Tensor:
+    """`y` for each occurrence, where it has no derivative in the keys."""
+    return lift(probed.summable([y]), inverse).to(y.dtype)
+
+
 def under_transforms(
     f: Evaluate,
+    probed: Probed,
     keys: list[Tensor],
     distinct: list[Tensor],
     inverse: Tensor,
@@ -34,10 +40,10 @@ def under_transforms(
     """`f(keys)`, where `order` transforms differentiate the keys, perhaps in `forward` mode."""
 
     def tabulate(source: Tensor, level: int) -> list[tuple[Tensor, list[Tensor]]]:
-        hooks, found = hooks_so_far(), []
+        found = []
         for y in f(_from_columns(source, keys), level):
             by_autograd, levels = derivatives_of(y)
-            taker = Derivatives(source, hooks_so_far() > hooks, by_autograd + len(levels - {level}))
+            taker = Derivatives(source, probed, by_autograd + len(levels - {level}))
             found.append((y, taker.ahead(_table(y), order, forward) if y.requires_grad else []))
         return found
 
@@ -45,13 +51,20 @@ def under_transforms(
     if order > 1 and x.shape[1] ** order > _MOST_PARTIALS:
         raise NeedsAll(f"{x.shape[1]} keys have too many derivatives of order {order}")
     return [
-        _from_table(lift(tables, inverse, x), y) if tables else lift([y], inverse)
+        _from_table(lift(probed.summable(tables), inverse, x), y)
+        if tables
+        else copied(y, probed, inverse)
         for y, tables in at_new_level(tabulate, _columns(distinct))
     ]
 
 
 def under_autograd(
-    f: Evaluate, keys: list[Tensor], distinct: list[Tensor], inverse: Tensor, forward: bool
+    f: Evaluate,
+    probed: Probed,
+    keys: list[Tensor],
+    distinct: list[Tensor],
+    inverse: Tensor,
+    forward: bool,
 ) -> list[Tensor]:
     """`f(keys)`, where plain autograd differentiates the keys, in `forward` or reverse mode."""
 
@@ -60,12 +73,13 @@ def under_autograd(
             table = _table(y)
             leaves = [leaf_of(node) for node in nodes_below([table.grad_fn])]
             mixed = recording and any(w is not None and w is not source for w in leaves)
-            taker = Derivatives(source, hooks_so_far() > hooks, others=int(mixed))
-            tables = taker.ahead(table, 1, forward)
+            taker = Derivatives(source, probed, others=int(mixed))
+            tables = taker.ahead(table, 1, forward, open_ended=mixed)
+            tables = list(probed.summable(tables)) if mixed else tables
         with torch.set_grad_enabled(mixed or not forward):
             return _from_table(lift(tables, inverse, x, None if forward else taker), y)
 
-    x, recording, hooks = _columns(keys), torch.is_grad_enabled(), hooks_so_far()
+    x, recording = _columns(keys), torch.is_grad_enabled()
     source = nn.Parameter(_columns(distinct))  # `requires_grad_()` is forbidden under `vmap`.
     with torch.enable_grad():
         outputs = f(_from_columns(source, keys), 0)
@@ -81,11 +95,8 @@ def _columns(keys: list[Tensor]) -> Tensor:
 
 
 def _from_columns(source: Tensor, like: list[Tensor]) -> list[Tensor]:
-    """Copies, so that `f` may work in place."""
     parts = source.split([1 + x.is_complex() for x in like], 1)
-    return [
-        _from_table(part, x).to(x.dtype, copy=True) for part, x in zip(parts, like, strict=True)
-    ]
+    return [_from_table(part, x) for part, x in zip(parts, like, strict=True)]
 
 
 def _table(y: Tensor) -> Tensor:
@@ -99,5 +110,5 @@ def _table(y: Tensor) -> Tensor:
 def _from_table(table: Tensor, like: Tensor) -> Tensor:
     shape = (len(table), *like.shape[1:])
     if like.is_complex():
-        return torch.complex(*table.reshape(*shape, 2).unbind(-1))
-    return table.reshape(shape)
+        return torch.complex(*table.reshape(*shape, 2).unbind(-1)).to(like.dtype)
+    return table.reshape(shape).to(like.dtype)

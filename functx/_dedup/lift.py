@@ -39,7 +39,8 @@ def lift(
         )
     device = tables[0].device
     inverse, x = inverse.to(device), x if x is None else x.to(device)
-    if (x is None and not may_be_differentiated(tables[0])) or is_legacy_batched(tables[0]):
+    inputs = tables if x is None else [x, *tables]
+    if not any(map(may_be_differentiated, inputs)) or is_legacy_batched(tables[0]):
         return take_rows(tables[0], inverse)
     return _Lift.apply(x, inverse, more, *tables)
 

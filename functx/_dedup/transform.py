@@ -16,13 +16,18 @@ from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
 from functx._core.pytree import Tree
 from functx._dedup.call import Argnums, Call
+from functx._dedup.comparing import check_against_plain
+from functx._dedup.cotangents import require_no_nan_from_zeros
 from functx._dedup.distinct import distinct_slices
-from functx._dedup.elementwise import under_autograd, under_transforms
-from functx._dedup.lift import lift
-from functx._dedup.watching import NeedsAll, check_against_plain, refusing_dependence, stopping
+from functx._dedup.elementwise import copied, under_autograd, under_transforms
+from functx._dedup.mixing import Slices
+from functx._dedup.probe import Function, Probed
+from functx._dedup.runs import Runs
+from functx._dedup.watching import NeedsAll, refusing_as_with_repeats, stopping
 from functx._portable import transformable
 from functx._torch.questions import can_read_values
 from functx._torch.running import in_forward_ad, is_exporting, is_functionalized, running_transforms
+from functx._torch.saved import node_count
 from functx._torch.wrappers import batch_levels, derivatives_of
 
 
@@ -37,33 +42,34 @@ def dedup(
 ) -> Callable[..., Any]:
     """Make `f` run once for each distinct value or row, with every derivative unchanged.
 
-    Plain spelling: `f` itself. Values count as equal when their bits are. Where `f` has to run on
-    everything, the logger `"functx"` says why.
+    Plain spelling: `f` itself. Values count as equal when their bits are. `f` first gets a few of
+    them, as a probe. If it mixes them, or has to run on everything for another reason, it does, and
+    the logger `"functx"` says why.
 
     Examples:
         >>> x = torch.tensor([2.0, 5.0, 2.0, 3.0, 2.0], requires_grad=True)
-        >>> def cube(values):
-        ...     print(len(values), "values")
-        ...     return values**3
-        >>> y = dedup(cube)(x)
-        3 values
+        >>> y = dedup(lambda values: values**3)(x)
         >>> torch.autograd.grad(y[0], x)
         (tensor([12.,  0.,  0.,  0.,  0.]),)
+        >>> _ = dedup(lambda values: print(len(values)) or values.exp())(torch.arange(1000) % 100)
+        16
+        100
 
     Args:
         f: With `dim=None`, an elementwise function. It gets its key tensors broadcast and
             flattened to `[U]`, and returns a tree of `[U, ...]`.
         argnums: The positions or names of the arguments that form the key. By default all
             tensors do. The other arguments reach `f` untouched.
-        dim: Deduplicate slices along this dim, such as the rows of a batch. `f` must treat them
-            independently, and its outputs must have them along the same dim. Scalars and tensors
-            of extent 1 along `dim` are shared by all slices.
+        dim: Deduplicate slices along this dim, such as the rows of a batch. The outputs must
+            have them along the same dim. Scalars and tensors of extent 1 along `dim` are shared by
+            all slices.
         allow_random: Let `f` draw random numbers, which duplicates then share.
         check: Also run `f` on everything, and raise if the results differ.
 
     Raises:
         ValueError: If the key tensors' sizes disagree, an output lacks the deduplicated dim, or
-            `f` draws random numbers or runs BatchNorm in training mode.
+            `f` draws from torch's default generator, runs BatchNorm in training mode, or depends
+            on state that cannot be put back.
     """
     options = _checked_options(f, argnums, dim, allow_random, check)
 
@@ -135,32 +141,46 @@ def _run(f: Callable[..., Any], args: Any, kwargs: Any, *options: Any) -> Tree:
     call = Call(f, args, kwargs, argnums, dim)
     # A recorded graph must be right for other data too.
     traced = not can_read_values(*call.keys)
-
-    def watched(keys: list[Tensor], distinct: bool = True) -> list[Tensor]:
-        with refusing_dependence(f, allow_random, distinct):
-            return call(keys)
-
-    outputs, reason = None, "the call is traced, or its tensors have no values"
     try:
-        outputs = None if traced else _deduplicated(watched, call.keys, elementwise=dim is None)
+        if traced:
+            raise NeedsAll("the call is traced, or its tensors have no values")
+        return call.result(_deduplicated(f, (args, kwargs), call, allow_random, check))
     except NeedsAll as stop:
         reason = str(stop)
-    if outputs is None:  # Out here, the traceback does not hold what `f` has computed.
-        log_slow_path("dedup runs f on all %s %s: %s", call.keys[0].shape[0], call.unit, reason)
-        return call.result(call(call.keys) if traced else watched(call.keys, distinct=False))
-    result = call.result(outputs)
-    if check:
-        # Not under `no_grad`, where some layers compute something else and `f` may not run at all.
-        plain = call([key.clone() for key in call.keys])
-        with torch.no_grad():
-            check_against_plain(outputs, plain)
-    return result
+    # Out here, the traceback does not hold what `f` has computed.
+    log_slow_path("dedup runs f on all %s %s: %s", call.keys[0].shape[0], call.unit, reason)
+    with nullcontext() if traced else refusing_as_with_repeats(f, allow_random):
+        return call.result(call(call.keys))
 
 
 def _deduplicated(
-    f: Callable[[list[Tensor]], list[Tensor]], keys: list[Tensor], elementwise: bool
+    f: Callable[..., Any], arguments: Any, call: Call, allow_random: bool, check: bool
 ) -> list[Tensor]:
-    """`f(keys)`, from one run on their distinct slices. It raises `NeedsAll` if that cannot be."""
+    """`call` on its keys, from their distinct slices, or `NeedsAll` with the state as it was."""
+    run = _planned(call, call.keys, call.elementwise)
+    runs = Runs(f, arguments, allow_random)
+    probed = Probed(runs, len(call.keys[0]), call.elementwise, check)
+    try:
+        if check:  # Not under `no_grad`, where some layers compute something else or do not run.
+            with runs.watching(Slices([]), compiled=True):
+                plain = [y.detach() for y in call(call.keys)]
+            runs.undo()
+        outputs = run(probed)
+        if check:
+            with torch.no_grad():
+                check_against_plain(outputs, plain)
+        if probed.mixing:
+            raise NeedsAll(probed.mixing)
+    except NeedsAll:
+        runs.undo()
+        raise
+    return outputs
+
+
+def _planned(
+    f: Function, keys: list[Tensor], elementwise: bool
+) -> Callable[[Probed], list[Tensor]]:
+    """How to get `f(keys)` from their distinct slices, as far as is known before `f` runs."""
     derivatives = [derivatives_of(key) for key in keys]
     tracked = [at for at, of_key in enumerate(derivatives) if any(of_key)]
     by_autograd = any(of_key.autograd for of_key in derivatives)
@@ -180,14 +200,24 @@ def _deduplicated(
     merged, outgrown = batch_levels(inverse), len(distinct[0]) > len(inverse)
     forward = any(kinds.get(level) != "Grad" for level in levels)
 
-    def evaluate(values: list[Tensor], own: int | None) -> list[Tensor]:
-        inputs = dict(enumerate(distinct)) | dict(zip(tracked, values, strict=True))
-        with stopping(merged, outgrown, own, forward) if merged or forward else nullcontext():
-            return (transformable(f) if tracked else f)(list(inputs.values()))
+    def run(probed: Probed) -> list[Tensor]:
+        def evaluate(values: list[Tensor], own: int | None) -> list[Tensor]:
+            def watched(keys: list[Tensor]) -> list[Tensor]:
+                stops = stopping(merged, outgrown, own, forward)
+                with stops if merged or forward else nullcontext():
+                    return (transformable(f) if tracked else f)(keys)
 
-    if not tracked:
-        return [lift([y], inverse) for y in evaluate([], None)]
-    chosen = [keys[at] for at in tracked], [distinct[at] for at in tracked]
-    if kinds and not by_autograd:
-        return under_transforms(evaluate, *chosen, inverse, forward, order=len(levels))
-    return under_autograd(evaluate, *chosen, inverse, forward)
+            inputs = dict(enumerate(distinct)) | dict(zip(tracked, values, strict=True))
+            start, outputs = node_count(), probed(watched, list(inputs.values()))
+            if merged:
+                require_no_nan_from_zeros(outputs, start, merged, own)
+            return outputs
+
+        if not tracked:
+            return [copied(y, probed, inverse) for y in evaluate([], None)]
+        chosen = [keys[at] for at in tracked], [distinct[at] for at in tracked]
+        if kinds and not by_autograd:
+            return under_transforms(evaluate, probed, *chosen, inverse, forward, len(levels))
+        return under_autograd(evaluate, probed, *chosen, inverse, forward)
+
+    return run

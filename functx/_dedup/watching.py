@@ -1,4 +1,4 @@
-"""Watching `f`: refusing one that mixes its slices, and stopping one that has to see them all."""
+"""Watching `f`: refusing one that cannot be deduplicated, and stopping one that has to see all."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,32 +8,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from functx._core.devices import product_eps
-from functx._core.dtypes import accumulation_dtype, is_inexact
-from functx._core.guards import checked
-from functx._core.modes import is_autocast
+from functx._core.dtypes import is_inexact
 from functx._effects.draws import Draw, watching_draws
+from functx._effects.stopping import Stop
+from functx._effects.writes import written_by
 from functx._torch.calls import Calls, tensors_in
 from functx._torch.modules import before_each_module, mixes_the_batch
 from functx._torch.wrappers import batch_levels, is_recorded, layers
 
 
-class NeedsAll(BaseException):
-    """Says why `f` has to run on all slices. It is no `Exception`, so `f` does not catch it."""
+class NeedsAll(Stop):
+    """Says why `f` has to run on all slices."""
 
 
 @contextmanager
-def refusing_dependence(
-    f: Callable[..., Any], allow_random: bool, distinct: bool
+def refusing_batch_norm(
+    f: Callable[..., Any], on_lazy: Callable[[nn.Module], None]
 ) -> Iterator[None]:
-    """Raise before `f` takes statistics over its batch or draws from a default generator.
-
-    Other draws may or may not be one for each slice, so they stop a run on the `distinct` slices.
-    """
-    initializing = False
+    """Raise before `f` takes statistics over its batch, and tell of a module without weights."""
 
     def inspect(module: nn.Module, name: str = "") -> None:
-        nonlocal initializing
         if mixes_the_batch(module):
             fix = (
                 "call .eval() on it" if module.track_running_stats else "use GroupNorm or LayerNorm"
@@ -44,26 +38,35 @@ def refusing_dependence(
                 f"batch would change without the duplicates; {fix}"
             )
         if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
-            if distinct:
-                raise NeedsAll(f"{type(module).__name__} is about to draw its first weights")
-            initializing = True
-
-    def notice(draw: Draw) -> None:
-        if draw.generator is None and not initializing:
-            raise ValueError(
-                f"f draws random numbers ({draw.name}), as dropout does in training mode, so "
-                "duplicates would share a draw; call .eval() on the model, or pass "
-                "allow_random=True if sharing is wanted"
-            )
-        if distinct:
-            raise NeedsAll(
-                "f draws from its own generator; allow_random=True would share the draws"
-            )
+            on_lazy(module)
 
     for name, module in f.named_modules() if isinstance(f, nn.Module) else ():
         inspect(module, name)
-    modules = nullcontext() if isinstance(f, nn.Module) else before_each_module(inspect)
-    with modules, nullcontext() if allow_random else watching_draws(notice):
+    with nullcontext() if isinstance(f, nn.Module) else before_each_module(inspect):
+        yield
+
+
+def refuse_draw(draw: Draw) -> None:
+    """Raise for a draw from a default generator."""
+    if draw.generator is None:
+        raise ValueError(
+            f"f draws random numbers ({draw.name}), as dropout does in training mode, so "
+            "duplicates would share a draw; call .eval() on the model, or pass "
+            "allow_random=True if sharing is wanted"
+        )
+
+
+@contextmanager
+def refusing_as_with_repeats(f: Callable[..., Any], allow_random: bool) -> Iterator[None]:
+    """For a run on all slices, so that whether `f` is refused does not depend on the data."""
+    lazy: list[nn.Module] = []
+
+    def notice(draw: Draw) -> None:
+        if not lazy:  # Those are the draws of its first weights.
+            refuse_draw(draw)
+
+    draws = nullcontext() if allow_random else watching_draws(notice)
+    with refusing_batch_norm(f, lazy.append), draws:
         yield
 
 
@@ -91,9 +94,9 @@ def stopping(merged: set[int], outgrown: bool, own: int | None, forward: bool) -
         tensors = tensors_in(args, kwargs)
         if outgrown and any(map(is_per_example, tensors)):
             raise NeedsAll("each example of a vmap would work on the values of all the others too")
-        writes = merged and _writes(getattr(func, "__name__", ""))
-        if writes and any(merged & (batch_levels(x) - batch_levels(tensors[0])) for x in tensors):
-            raise NeedsAll("f writes a batched tensor into one that the examples would share")
+        for y in written_by(func, args, kwargs) if merged else ():
+            if any(merged & (batch_levels(x) - batch_levels(y)) for x in tensors):
+                raise NeedsAll("f writes a batched tensor into one that the examples would share")
         result = func(*args, **kwargs)
         if forward and not torch.is_grad_enabled() and any(map(is_recorded, tensors)):
             made = tensors if func is Tensor.__setitem__ else tensors_in(result)
@@ -102,37 +105,3 @@ def stopping(merged: set[int], outgrown: bool, own: int | None, forward: bool) -
         return result
 
     return Calls(run)
-
-
-def check_against_plain(outputs: list[Tensor], plain: list[Tensor]) -> None:
-    """Raise if the outputs differ by more than kernels do between batch sizes."""
-    advice = (
-        "so f does not treat its slices independently; move whatever mixes them, such as a mean "
-        "or a softmax over the batch, outside dedup"
-    )
-    shapes = [[tuple(y.shape) for y in side] for side in (outputs, plain)]
-    if shapes[0] != shapes[1]:
-        raise ValueError(f"check=True: dedup(f) has shapes {shapes[0]} and f {shapes[1]}, {advice}")
-    for got, wanted in zip(outputs, plain, strict=True):
-        differs, gap = got != wanted, got
-        if is_inexact(wanted.dtype):
-            tolerance = _tolerance(wanted.dtype, wanted.device)
-            wanted = wanted.to(accumulation_dtype(wanted.dtype))
-            size, gap = wanted.abs().nan_to_num(0, 0), (got - wanted).abs()
-            close = (gap <= tolerance * (size + size.mean())) | (got.isnan() & wanted.isnan())
-            differs = differs & ~close
-        what = "differs from f by" if is_inexact(wanted.dtype) else "differs from f in giving"
-        checked(got, differs, gap, f"check=True: dedup(f) {what} {{value}}, {advice}")
-
-
-def _writes(name: str) -> bool:
-    """Whether a function of torch changes its first argument, by its name."""
-    return name.startswith(("__i", "__setitem__")) if name.endswith("__") else name.endswith("_")
-
-
-def _tolerance(dtype: torch.dtype, device: torch.device) -> float:
-    """A result can be wider than the products that made it, with TF32 or under autocast."""
-    eps = product_eps(dtype, device)
-    if is_autocast(device) and dtype == torch.float32:
-        eps = torch.finfo(torch.get_autocast_dtype(device.type)).eps
-    return max(torch.finfo(dtype).eps ** 0.6, 4 * eps)

@@ -24,7 +24,7 @@ ROWS = torch.tensor([[1.0, 2.0], [3.0, 4.0], [1.0, 2.0], [1.0, 2.0]])
 
 
 class Spy:
-    """Records how many slices each call got."""
+    """Records how many slices each call got. A run on the distinct ones follows a probe."""
 
     def __init__(self, f=torch.sin):
         self.f, self.seen = f, []
@@ -47,14 +47,14 @@ def test_equal_means_equal_bits():
     assert dedup(torch.reciprocal)([0.0, -0.0, 0.0]).tolist() == [math.inf, -math.inf, math.inf]
     spy = Spy()
     assert dedup(spy)(torch.full((3,), math.nan)).isnan().all()
-    assert spy.seen == [1]
+    assert spy.seen == [3, 1]
 
 
 def test_keys_of_mixed_dtypes_are_not_promoted():
     spy = Spy(lambda n, x: n % 2 + x)
     n = torch.tensor([2**24, 2**24 + 1, 2**24])
     assert dedup(spy)(n, torch.full((3,), 0.5)).tolist() == [0.5, 1.5, 0.5]
-    assert spy.seen == [2]
+    assert spy.seen == [3, 2]
 
 
 def total(f):
@@ -75,30 +75,30 @@ def twice(f, x):
 @pytest.mark.parametrize(
     ("run", "seen"),
     [
-        (lambda f: f(X), 3),
-        (lambda f: twice(f, X), 3),
-        (lambda f: grad(total(f))(X), 3),
-        (lambda f: jacrev(f)(X), 3),
-        (lambda f: jacfwd(f)(X), 3),
-        (dual, 3),
-        (lambda f: vmap(f)(BATCH), 5),
-        (lambda f: vmap(vmap(f), 1)(BATCH), 5),
-        (lambda f: twice(vmap(f), BATCH), 5),
-        (lambda f: twice(vmap(f, 1), BATCH), 5),
-        (lambda f: vmap(grad(f))(X), 3),
-        (lambda f: vmap(grad(total(f)))(BATCH), 5),
-        (lambda f: grad(total(vmap(f)))(BATCH), 5),
-        (lambda f: vmap(jacfwd(f))(BATCH), 5),
-        (lambda f: jacfwd(jacfwd(lambda s: s * s * f(X + 0)))(X[0]), 3),
-        (lambda f: torch.compile(f, backend="aot_eager")(X), 3),
-        (lambda f: jacrev(jacrev(f))(X), 3),
-        (lambda f: grad(total(f))(X.clone().requires_grad_()), 5),
+        (lambda f: f(X), [4, 3]),
+        (lambda f: twice(f, X), [4, 3]),
+        (lambda f: grad(total(f))(X), [4, 3]),
+        (lambda f: jacrev(f)(X), [4, 3]),
+        (lambda f: jacfwd(f)(X), [4, 3]),
+        (dual, [4, 3]),
+        (lambda f: vmap(f)(BATCH), [3, 5]),
+        (lambda f: vmap(vmap(f), 1)(BATCH), [3, 5]),
+        (lambda f: twice(vmap(f), BATCH), [3, 5]),
+        (lambda f: twice(vmap(f, 1), BATCH), [3, 5]),
+        (lambda f: vmap(grad(f))(X), [4, 3]),
+        (lambda f: vmap(grad(total(f)))(BATCH), [3, 5]),
+        (lambda f: grad(total(vmap(f)))(BATCH), [3, 5]),
+        (lambda f: vmap(jacfwd(f))(BATCH), [3, 5]),
+        (lambda f: jacfwd(jacfwd(lambda s: s * s * f(X + 0)))(X[0]), [4, 3]),
+        (lambda f: torch.compile(f, backend="aot_eager")(X), [4, 3]),
+        (lambda f: jacrev(jacrev(f))(X), [4, 3]),
+        (lambda f: grad(total(f))(X.clone().requires_grad_()), [5]),
     ],
 )
 def test_how_many_values_f_sees(run, seen):
     spy = Spy()
     assert_close(run(dedup(spy)), run(torch.sin))
-    assert spy.seen == [seen]
+    assert spy.seen == seen
 
 
 def test_mixed_derivatives_stay_on_the_distinct_values():
@@ -109,7 +109,7 @@ def test_mixed_derivatives_stay_on_the_distinct_values():
         assert_close(got, wanted)
     grad(total(dedup(spy, 0)), (0, 1))(X, w)
     dedup(spy, 0)(X.clone().requires_grad_(), w.requires_grad_()).sum().backward()
-    assert spy.seen == [3] * 4
+    assert spy.seen == [4, 3] * 4
 
 
 def test_rows_are_merged_unless_they_are_differentiated():
@@ -122,7 +122,7 @@ def test_rows_are_merged_unless_they_are_differentiated():
     with torch.no_grad():
         f(ROWS.clone().requires_grad_(), w)
     grad(total(f))(ROWS, w)
-    assert spy.seen == [2, 2, 2, 2, 2, 4]
+    assert spy.seen == [3, 2] * 5 + [4]
 
 
 def test_f_that_reads_the_batch_does_not_get_every_example_s_values():
@@ -148,7 +148,7 @@ def test_a_tenth_of_repeats_is_always_found(layout, size):
     values = torch.arange(size * 9 // 10) * 7
     spy, x = Spy(torch.neg), layout(torch.cat([values, values[: size // 10]]))
     assert torch.equal(dedup(spy)(x), -x)
-    assert spy.seen == [len(values)]
+    assert spy.seen == [64, len(values)]
 
 
 def test_distinct_input_is_not_searched():
@@ -157,7 +157,7 @@ def test_distinct_input_is_not_searched():
         y = dedup(torch.neg)(x)
     assert torch.equal(y, -x)
     assert reasons == ["dedup runs f on all 100000 values: under a tenth of them repeat"]
-    assert {name for name, size in sizes.items() if size > 20_000} == {"aten::neg"}
+    assert {name for name, size in sizes.items() if size > 20_000} == {"aten::clone", "aten::neg"}
 
 
 def test_wide_outputs_take_few_backward_passes():
@@ -216,7 +216,7 @@ def test_any_shape(shape):
 def test_any_dtype(dtype):
     spy, x = Spy(torch.clone), torch.tensor([1, 0, 1, 1]).to(dtype)
     assert torch.equal(dedup(spy)(x), x)
-    assert spy.seen == [2]
+    assert spy.seen == [3, 2]
 
 
 def test_arrays_and_lists_are_keys_only_without_tensors():
@@ -229,20 +229,22 @@ def test_arrays_and_lists_are_keys_only_without_tensors():
 
 def test_trees_keywords_and_shared_tensors():
     def f(batch, *, bias, scale, label):
-        assert (len(batch["x"]), bias.shape, scale.shape) == (2, (1, 2), ())
+        seen.append(len(batch["x"]))
+        assert (bias.shape, scale.shape) == ((1, 2), ())
         assert label == "a"
         return {"y": (batch["x"] + bias) * scale, "none": None, "n": [batch["n"]]}
 
+    seen = []
     batch = types.MappingProxyType({"x": ROWS, "n": torch.tensor([7, 8, 7, 7])})
     out = dedup(f, dim=0)(batch, bias=torch.ones(1, 2), scale=torch.tensor(2.0), label="a")
-    assert out.pop("none") is None
+    assert out.pop("none") is None and seen == [3, 2]
     assert_close(out, {"y": (ROWS + 1) * 2, "n": [batch["n"]]})
 
 
 @pytest.mark.parametrize("argnums", [1, -1, "x", (1, "x"), [np.int64(1)]])
 def test_argnums_by_position_or_name(argnums):
     def f(table, x):
-        assert len(x) == 3
+        assert len(x) < len(X)
         return table[x.long()]
 
     table = torch.arange(7.0) * 2
@@ -356,7 +358,7 @@ def test_derivative_of_zero_keeps_its_mixed_derivative(outer, inner, first):
     spy, w = Spy(lambda x, w: (w * x).sin()), X.new_zeros(())
     got, wanted = (outer(inner(f, first), 1 - first)(X, w) for f in (dedup(spy, 0), spy.f))
     assert_close(got, wanted)
-    assert spy.seen == [3]
+    assert spy.seen == [4, 3]
 
 
 @pytest.mark.parametrize("run", [dual, lambda f: jacfwd(f)(X), lambda f: jacrev(f)(X)])
@@ -386,7 +388,7 @@ def test_only_forward_mode_differentiates_a_no_grad_block(run):
 def test_scalar_tensor_does_not_widen_the_result(dtype, scalar):
     spy, x, w = Spy(torch.mul), X.to(dtype), torch.tensor(100).to(scalar)
     assert_close(dedup(spy)(x, w), x * w)
-    assert spy.seen == [3]
+    assert spy.seen == [4, 3]
 
 
 def test_check_runs_f_in_the_caller_s_grad_mode():

@@ -40,7 +40,7 @@ def test_which_stacks_deduplicate(dim):
         for name in stack:
             g = steps[name](lambda x, g=g: g(x).sum())
         g(torch.ones(*[2] * stack.count("vmap"), 3))
-        deduplicated += [stack] * (seen == [1])
+        deduplicated += [stack] * (seen in ([3, 1], [1]))  # with or without a probe
         seen.clear()
     assert deduplicated == [s for s in stacks if dim is None or set(s) <= {"vmap"}]
 

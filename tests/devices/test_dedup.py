@@ -113,4 +113,4 @@ def test_check_allows_for_tf32_and_still_catches_mixing(device):
     with simulated.tf32():
         dedup(by_batch_size, dim=0, check=True)(x)
         with pytest.raises(ValueError, match="differs from f by"):
-            dedup(lambda x: net(x - x.mean(0)), dim=0, check=True)(x)
+            dedup(lambda x: net.float()(x - x.mean(0)), dim=0, check=True)(x)

@@ -1,0 +1,179 @@
+"""Running `f` on the distinct slices, once a run on a few of them has shown that to be right.
+
+The *probe* has another length than the distinct slices, another order, and a duplicate. It runs
+first and uncompiled, so that all of its operators are seen, and whatever it changes is undone.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from functx._dedup.comparing import any_differ
+from functx._dedup.cotangents import has_own_rules, require_linear
+from functx._dedup.mixing import Slices
+from functx._dedup.overflow import widened
+from functx._dedup.rows import take_rows
+from functx._dedup.runs import Runs
+from functx._dedup.watching import NeedsAll
+from functx._effects.hooks import watch_for_hooks
+from functx._torch.intercepting import handlers
+from functx._torch.running import outside_transforms
+from functx._torch.saved import is_packing, node_count
+from functx._torch.settings import eager_stance
+from functx._torch.subgraph import recorded_layers
+
+Function: TypeAlias = Callable[[list[Tensor]], list[Tensor]]
+
+# For a module or a function's code: the trace of its last run, if that proved it independent, and
+# whether the run before had the same one. Such a trace needs no further probe.
+_PROVED: WeakKeyDictionary[Any, tuple[list[Any], bool]] = WeakKeyDictionary()
+
+
+class _Run(NamedTuple):
+    """What a run of `f` gave and showed."""
+
+    outputs: list[Tensor]
+    slices: Slices
+    state: list[Tensor]
+    start: int  # the `node_count` before it
+    hooked: bool
+
+    @property
+    def eps(self) -> float:
+        """That of the narrowest type that it computed in."""
+        floats = [dtype for dtype in self.slices.dtypes if dtype.is_floating_point]
+        return max([torch.finfo(dtype).eps for dtype in floats], default=0)
+
+    def differs_from(self, outputs: list[Tensor], slices: Slices) -> bool:
+        """In its values, or in a number that the same operators got, which a zero can hide."""
+        own, other = self.slices.trace, slices.trace
+        alike = own != other and [op for op, *_ in own] == [op for op, *_ in other]
+        if alike and repr(own) != repr(other):  # A NaN equals nothing.
+            return True
+        return any_differ([y.detach() for y in self.outputs], outputs, self.eps)
+
+
+class Probed:
+    """`f`, for the distinct ones of `total` slices. It raises `NeedsAll` if `f` is unfit for that.
+
+    Attributes:
+        mixing: Why `f` seems to mix its slices. That raises too, unless the caller will `check`.
+        hooked: Whether it has put a hook on its graph.
+        intact: Whether it is known to have overwritten nothing that its graph has saved.
+        dtypes: Those that it computes in.
+    """
+
+    def __init__(self, runs: Runs, total: int, elementwise: bool, check: bool) -> None:
+        self._runs, self._total, self._elementwise, self._check = runs, total, elementwise, check
+        self.mixing: str | None = None
+        self.hooked, self.intact, self.dtypes = False, False, set[torch.dtype]()
+        self._start, self._read = node_count(), list[Tensor]()
+
+    def __call__(self, f: Function, keys: list[Tensor]) -> list[Tensor]:
+        owner = _remembered_as(self._runs.f)
+        known, steady = (None, False) if owner is None else _PROVED.pop(owner, (None, False))
+        main = self._run(f, keys, compiled=True) if steady else None
+        proof = main and self._proof(main)
+        if main is None or proof != known:
+            if main is not None:
+                self._runs.undo()
+            main, agrees = self._after_probe(f, keys)
+            proof = self._proof(main) if agrees else None
+        if proof and owner is not None:
+            _PROVED[owner] = proof, proof == known
+        self.hooked, self._read = main.hooked, main.slices.read
+        self.dtypes |= main.slices.dtypes
+        self.intact = bool(proof) and not main.slices.wrote
+        return main.outputs
+
+    def _after_probe(self, f: Function, keys: list[Tensor]) -> tuple[_Run, bool]:
+        """The run on `keys`, and whether it had the probe's trace."""
+        chosen = self._chosen(len(keys[0]), keys[0].device)
+        probe = self._probe(f, keys, chosen)
+        self.dtypes |= probe.slices.dtypes
+        rules = has_own_rules(probe.outputs, probe.start)
+        if probe.hooked or rules:
+            self._check_rules(probe, lambda: self._probe(f, keys, chosen[:-1]))
+        main = self._run(f, keys, compiled=True)
+        if main.hooked > probe.hooked or has_own_rules(main.outputs, main.start, False) > rules:
+            raise NeedsAll("f has a backward rule or a hook for some of them only")
+        if not self._runs.drew:
+            wanted = [take_rows(y.detach(), chosen.to(y.device)) for y in main.outputs]
+            if probe.differs_from(wanted, main.slices):
+                self._explain(probe, lambda: self._probe(f, keys, chosen))
+            with outside_transforms():
+                if any_differ(probe.state, main.state):
+                    raise NeedsAll("f keeps a tensor that depends on them, or on their number")
+        return main, probe.slices.trace == main.slices.trace
+
+    def _proof(self, run: _Run) -> list[Any] | None:
+        """Its trace, if a probe could find nothing in it that depends on the values."""
+        if run.state or run.hooked or self.mixing or self._runs.drew:
+            return None
+        certain = run.slices.proves_independence(run.outputs)
+        return run.slices.trace if certain and not has_own_rules(run.outputs, run.start) else None
+
+    def summable(self, tables: Sequence[Tensor]) -> Sequence[Tensor]:
+        """An output and its derivatives, fit to be given the sum of its duplicates' cotangents."""
+        narrow = torch.float16 in self.dtypes
+        return widened(tables, self._start, self._total, self._read) if narrow else tables
+
+    def _chosen(self, distinct: int, device: torch.device) -> Tensor:
+        """Positions from the last to the first, which comes twice. Values are cheaper than rows."""
+        count = min(max(distinct // 16, 16 * self._elementwise), self._total // 16, distinct, 64)
+        count = max(count, 3) + (max(count, 3) == distinct)
+        steps = torch.arange(count - 2, -2, -1, device=device).clamp(min=0)
+        return steps * (distinct - 1) // (count - 2)
+
+    def _probe(self, f: Function, keys: list[Tensor], chosen: Tensor) -> _Run:
+        with eager_stance():
+            probe = self._run(f, [take_rows(key, chosen.to(key.device)) for key in keys])
+        self._runs.undo()
+        return probe
+
+    def _run(self, f: Function, keys: list[Tensor], compiled: bool = False) -> _Run:
+        slices, has_hooked, start = Slices(keys), watch_for_hooks(), node_count()
+        with self._runs.watching(slices, compiled):
+            outputs = f(keys)
+        for y in outputs:
+            if operator := slices.mixer_of(y):
+                self._mixes(f"f mixes them, in {operator}")
+        return _Run(outputs, slices, self._runs.state(), start, has_hooked())
+
+    def _check_rules(self, probe: _Run, without_duplicate: Callable[[], _Run]) -> None:
+        if not recorded_layers(probe.outputs):
+            return
+        if torch.float16 in probe.slices.dtypes:
+            raise NeedsAll("float16 is too narrow to show that f's own backward code is linear")
+        fewer = [] if self._runs.drew else without_duplicate().outputs
+        with self._runs.aside(), self._runs.watching(Slices([])):
+            require_linear(probe.outputs, fewer, self._start, probe.eps)
+
+    def _explain(self, probe: _Run, again: Callable[[], _Run]) -> None:
+        """The probe differs from the main run. Either `f` mixes, or it is not repeatable."""
+        if not (self._check or self._runs.allow_random):
+            self._runs.undo()
+            second, ends = again(), [[y.detach()[at] for y in probe.outputs] for at in (-1, -2)]
+            per_slice = probe.slices.foreign or any_differ(ends[0], ends[1])  # as draws are
+            changed = probe.differs_from([y.detach() for y in second.outputs], second.slices)
+            if changed and not per_slice:
+                raise ValueError(
+                    "f gives other results each time that it gets the same input, through state "
+                    "that dedup cannot put back, such as an iterator or a growing list, and dedup "
+                    "calls it more than once; take that value outside f and pass it in"
+                )
+        self._mixes("f's result for one depends on the others, their number or its position")
+
+    def _mixes(self, reason: str) -> None:
+        if not self._check:
+            raise NeedsAll(reason)
+        self.mixing = reason
+
+
+def _remembered_as(f: Any) -> Any:
+    """Its key in `_PROVED`, or None. Checkpointing counts on the same operators each time."""
+    owner = f if isinstance(f, nn.Module) else getattr(f, "__code__", None)
+    return owner if isinstance(owner, Hashable) and not (is_packing() or handlers()) else None

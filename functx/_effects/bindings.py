@@ -1,0 +1,100 @@
+"""Noticing and undoing Python assignments, such as `self.step += 1`, which torch does not see."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import CellType, FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from functx._effects.reach import is_installed, named_globals
+from functx._torch.modules import buffer_table, parameter_table
+
+_SHORT = 16  # A longer list or dict is data.
+
+
+class Bindings:
+    """What the names among `objects` are now bound to. They come from `reachable(f, args)`.
+
+    A module's attributes and buffers count whatever they hold. Elsewhere only a number or a tensor
+    does, since a flag or a queue is likely to be another thread's business.
+    """
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self._modules: list[nn.Module] = []
+        self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._slots: list[tuple[Any, Any, Any]] = []  # a container, a key and its value
+        for x in objects:
+            if issubclass(kind := type(x), nn.Module):
+                self._modules.append(x)
+                self._tables += [(table, dict(table)) for table in (vars(x), buffer_table(x))]
+            elif kind is CellType:
+                with suppress(ValueError):  # It is still empty.
+                    self._note(_Cell(x), 0)
+            elif kind is FunctionType:
+                for space, name in named_globals(x):
+                    self._note(space, name)
+            elif not (issubclass(kind, type) or is_installed(kind.__module__)):
+                for name in list(attributes := getattr(x, "__dict__", {})):
+                    self._note(attributes, name)
+
+    def tensors(self) -> list[Tensor]:
+        """The tensors that were bound, the modules' parameters among them."""
+        values = [value for *_, value in self._slots]
+        for module in self._modules:
+            values += (*buffer_table(module).values(), *parameter_table(module).values())
+        return [x for x in values if issubclass(type(x), Tensor)]
+
+    def assigned(self) -> list[Any]:
+        """The values that have since been assigned."""
+        values = [container[key] for container, key, _ in self._changed_slots()]
+        for table, old in self._changed_tables():
+            values += [x for name, x in table.items() if x is not old.get(name)]
+        return values
+
+    def undo(self) -> None:
+        """Bind every name as it was."""
+        for container, key, value in list(self._changed_slots()):
+            container[key] = value
+        for table, old in self._changed_tables():
+            table.update(old)
+            for name in table.keys() - old.keys():
+                del table[name]
+
+    def _note(self, container: Any, key: Any, deeper: bool = True) -> None:
+        if _is_quantity(value := container[key]):
+            self._slots.append((container, key, value))
+        elif deeper and type(value) in (list, dict) and len(value) <= _SHORT:
+            for inner in list(value) if type(value) is dict else range(len(value)):
+                self._note(value, inner, deeper=False)
+
+    def _changed_slots(self) -> Iterator[tuple[Any, Any, Any]]:
+        for container, key, value in self._slots:
+            with suppress(LookupError, ValueError):  # It has been deleted.
+                if container[key] is not value and _is_quantity(container[key]):
+                    yield container, key, value
+
+    def _changed_tables(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        return [
+            (table, old)
+            for table, old in self._tables
+            if len(table) != len(old) or not all(map(operator.is_, table.values(), old.values()))
+        ]
+
+
+class _Cell:
+    """A closure's variable, as a container of one item."""
+
+    def __init__(self, cell: CellType) -> None:
+        self.cell = cell
+
+    def __getitem__(self, _: int) -> Any:
+        return self.cell.cell_contents
+
+    def __setitem__(self, _: int, value: Any) -> None:
+        self.cell.cell_contents = value
+
+
+def _is_quantity(x: Any) -> bool:
+    return type(x) in (int, float, complex) or issubclass(type(x), Tensor)

@@ -1,5 +1,6 @@
 """Activations and other elementwise operators."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,8 +15,15 @@ from functx._portable.rules import (
     in_forward_mode,
     looks_inside,
     replaces,
+    surrounds,
 )
 
+
+def _is_complex_in_forward_mode(tensors: Sequence[Tensor]) -> bool:
+    return in_forward_mode(tensors) and tensors[0].is_complex()
+
+
+looks_inside(F.silu, when=_is_complex_in_forward_mode)
 looks_inside(F.glu, when=in_forward_mode)
 looks_inside(F.hardsigmoid, when=differentiated)
 looks_inside(F.rrelu, when=always)
@@ -67,3 +75,50 @@ def _prelu(input: Tensor, weight: Tensor) -> Tensor:
     slopes = weight.reshape([-1, *[1] * (input.ndim - 2)] if input.ndim else [])
     positive = input > 0  # The inner `where` keeps an inf out of the slopes' gradient.
     return torch.where(positive, input, slopes * torch.where(positive, 0, input))
+
+
+@surrounds("rrelu_", when=in_forward_mode)
+def _rrelu_in_place(_: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return input.copy_(torch.rrelu(input.clone(), *args, **kwargs))
+
+
+@differentiates("silu", when=_is_complex_in_forward_mode)
+def _complex_silu(input: Tensor) -> Tensor:
+    """torch's tangent is the conjugate of the true one."""
+    return input * input.sigmoid()
+
+
+@differentiates("hardshrink", "softshrink", when=differentiated, only=lambda _, lambd=1: lambd == 0)
+def _shrink_by_nothing(input: Tensor, lambd: float) -> Tensor:
+    """torch's slope is 0 at 0."""
+    return input
+
+
+@differentiates("nextafter", when=differentiated)
+def _nextafter(input: Tensor, other: Tensor) -> Tensor:
+    """torch's slope is 0 where the two are equal."""
+    return torch.broadcast_tensors(input, other)[0]
+
+
+@differentiates(
+    *("logit", "special_logit", torch.special.logit),
+    when=differentiated,
+    only=lambda _, eps=None: eps is not None and eps >= 0,
+)
+def _clamped_logit(input: Tensor, eps: float) -> Tensor:
+    """torch's second derivative is NaN at 0 and 1, though both are clamped away."""
+    return input.clamp(eps, 1 - eps).logit()
+
+
+@differentiates("polar", when=differentiated)
+def _from_polar(abs: Tensor, angle: Tensor) -> Tensor:
+    """torch's backward takes the direction from the result, and so needs a positive radius."""
+    return torch.complex(abs * angle.cos(), abs * angle.sin())
+
+
+@differentiates(
+    *("mvlgamma", "special_multigammaln", torch.special.multigammaln), when=in_forward_mode
+)
+def _mvlgamma(input: Tensor, p: int) -> Tensor:
+    """torch's backward sums in place, which `vmap(hessian(...))` cannot run."""
+    return (input[..., None] - torch.arange(p, device=input.device) / 2).lgamma().sum(-1)

@@ -4,6 +4,8 @@ torch's forward formulas take the LU factors for constants, and under `vmap` bot
 their layout. At a singular matrix, the reverse formula for `det` has wrong derivatives of its own.
 """
 
+from itertools import combinations
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from functx._portable.rules import differentiated, differentiates, in_forward_mo
 from functx._torch.questions import anywhere, can_read_values
 
 _SMALL = 3  # the largest size that is expanded in cofactors
+_MOST_SET_APART = 8  # Their cofactors take a thousand products.
 
 
 def _pivots(A: Tensor) -> Tensor:
@@ -52,19 +55,29 @@ def _det(A: Tensor) -> Tensor:
 def _by_cofactors(A: Tensor) -> Tensor:
     """A polynomial, so that it is as smooth at a singular matrix as at any other."""
     rows = [row.unbind(-1) for row in A.unbind(-2)]
-    if len(rows) == 1:
-        return rows[0][0]
-    if len(rows) == 2:
-        (a, b), (c, d) = rows
-        return a * d - b * c
-    (a, b, c), (d, e, f), (g, h, i) = rows
-    return a * (e * i - f * h) + b * (f * g - d * i) + c * (d * h - e * g)
+    minors: dict[tuple[int, ...], Tensor] = {(at,): x for at, x in enumerate(rows[-1])}
+    for size in range(2, len(rows) + 1):  # the minors of the last rows, by their columns
+        for columns in combinations(range(len(rows)), size):
+            total = rows[-size][columns[0]] * minors[columns[1:]]
+            for k in range(1, size):
+                term = rows[-size][columns[k]] * minors[columns[:k] + columns[k + 1 :]]
+                total = total - term if k % 2 else total + term
+            minors[columns] = total
+    return minors[tuple(range(len(rows)))]
+
+
+def _count_set_apart(values: Tensor) -> int:
+    """Dividing by some of `n` zero singular values spoils the derivatives above the `n`th."""
+    count, zeros = _SMALL, (values < torch.finfo(values.dtype).eps ** 0.5).sum(-1)
+    while can_read_values(values) and anywhere((count < zeros) & (zeros <= _MOST_SET_APART)):
+        count += 1
+    return count
 
 
 def _nearly_singular(A: Tensor) -> Tensor:
     """In the basis of the singular vectors, `det = det(P) det(S - R P⁻¹ Q)` for `[[P, Q], [R, S]]`.
 
-    `S` holds the three smallest singular values, and nothing is divided by those.
+    `S` holds the smallest singular values, and nothing is divided by those.
     """
     log_scale: Tensor | float = 0.0
     for dim in (-1, -2):  # Singular values are accurate only beside the largest.
@@ -72,7 +85,7 @@ def _nearly_singular(A: Tensor) -> Tensor:
         scale = torch.where(scale > 0, scale, 1)
         A, log_scale = A / scale, log_scale + scale.log().sum((-2, -1))
     U, values, Vh = torch.linalg.svd(torch.where(A.isfinite(), A.detach(), 0))
-    k = A.shape[-1] - _SMALL
+    k = A.shape[-1] - _count_set_apart(values)
     large = values[..., :k].clamp(min=torch.finfo(values.dtype).eps)
     B = U.mH @ (A - A.detach()) @ Vh.mH + torch.cat([large, values[..., k:]], -1).diag_embed()
     P, Q, R, S = B[..., :k, :k], B[..., :k, k:], B[..., k:, :k], B[..., k:, k:]

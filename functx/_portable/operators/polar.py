@@ -20,7 +20,7 @@ def _moves_in_forward_mode(tensors: Sequence[Tensor]) -> bool:
 
 
 @differentiates("linalg_polar", when=_moves_in_forward_mode)
-def _polar(A: Tensor) -> tuple[Tensor, Tensor]:
+def polar(A: Tensor) -> tuple[Tensor, Tensor]:
     Q, X = torch.linalg.qr(A)
     for _ in range(_STEPS):
         inverse = torch.linalg.inv(X).mH
@@ -32,4 +32,4 @@ def _polar(A: Tensor) -> tuple[Tensor, Tensor]:
 @differentiates("linalg_matrix_sqrth", when=_moves_in_forward_mode)
 def _square_root(A: Tensor) -> Tensor:
     """If `A = Rᴴ R` and `R = U H`, then `A = H²`."""
-    return _polar(torch.linalg.cholesky((A + A.mH) / 2, upper=True))[1]
+    return polar(torch.linalg.cholesky((A + A.mH) / 2, upper=True))[1]

@@ -32,6 +32,12 @@ def _cumprod(input: Tensor, dim: int) -> Tensor:
     return _scan_along(torch.mul, input, dim)
 
 
+@differentiates("linalg_vander", when=in_forward_mode)
+def _vander(x: Tensor, *, N: int | None = None) -> Tensor:
+    powers = x[..., None].expand(*x.shape, (N or x.shape[-1]) - 1)
+    return torch.cat([torch.ones_like(x[..., None]), _cumprod(powers, -1)], -1)
+
+
 @differentiates("prod", when=in_forward_mode)
 def _prod(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     x = input.flatten() if dim is None or input.ndim == 0 else input.movedim(dim, 0)
@@ -58,37 +64,50 @@ def _logcumsumexp(input: Tensor, dim: int) -> Tensor:
     return _scan_along(_logaddexp, input, dim)
 
 
-def _multiplies(
-    input: Tensor, dim: int, index: Tensor, src: Any = None, reduce: str = "", **_: Any
-) -> bool:
-    return reduce == "prod" and index.numel() > 0
+def _hit(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    return torch.zeros_like(input).scatter(dim, index, 1) != 0
 
 
-@differentiates("scatter_reduce", when=differentiated, only=_multiplies)
 def _scatter_product(
     input: Tensor,
     dim: int,
     index: Tensor,
     src: Tensor,
-    reduce: str = "prod",
-    *,
-    include_self: bool = True,
+    include_self: bool,
 ) -> Tensor:
     """Sort the factors by their target, and multiply along each run of equal targets."""
-    input, index, src = (torch.atleast_1d(x) for x in (input, index, src))
-    index, order = index.long().sort(dim=dim, stable=True)
+    index, order = index.sort(dim=dim, stable=True)
     targets, x = index.movedim(dim, 0), src.gather(dim, order).movedim(dim, 0)
     reach = 1
     while reach < len(x):
         earlier = torch.where(targets[reach:] == targets[:-reach], x[:-reach], 1)
         x, reach = torch.cat([x[:reach], x[reach:] * earlier]), 2 * reach
     last = torch.cat([targets[1:] != targets[:-1], torch.ones_like(targets[:1], dtype=torch.bool)])
-    zeros = torch.zeros_like(input)
-    products = zeros.scatter_add(dim, index, torch.where(last, x, 0).movedim(0, dim))
-    hit = zeros.scatter(dim, index, 1) != 0
+    products = torch.zeros_like(input).scatter_add(
+        dim, index, torch.where(last, x, 0).movedim(0, dim)
+    )
+    hit = _hit(input, dim, index)
     if include_self:
         return input * torch.where(hit, products, 1)
     return torch.where(hit, products, input)
+
+
+def _is_at_fault(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> bool:
+    return reduce == "prod" or (reduce in ("amax", "amin") and not include_self)
+
+
+@differentiates("scatter_reduce", when=differentiated, only=_is_at_fault)
+def _scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    input, index, src = (torch.atleast_1d(x) for x in (input, index.long(), src))
+    if reduce == "prod" and index.numel():
+        return _scatter_product(input, dim, index, src, include_self)
+    if not include_self:  # An extreme would share its derivative with an equal value it replaces.
+        input = torch.where(_hit(input, dim, index), math.nan, input)
+    return input.scatter_reduce(dim, index, src, reduce, include_self=include_self)
 
 
 @differentiates("index_reduce", when=differentiated)
@@ -104,6 +123,29 @@ def _index_reduce(
     input, source = torch.atleast_1d(input), torch.atleast_1d(source)
     later = source.ndim - 1 - dim % source.ndim
     spread = index.long().reshape(-1, *[1] * later).expand_as(source)
-    if reduce == "prod" and index.numel():
-        return _scatter_product(input, dim, spread, source, include_self=include_self)
-    return input.scatter_reduce(dim, spread, source, reduce, include_self=include_self)
+    return _scatter_reduce(input, dim, spread, source, reduce, include_self=include_self)
+
+
+@differentiates("segment_reduce", torch.segment_reduce, when=differentiated)
+def _segment_reduce(
+    data: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    offsets: Any = None,
+    axis: int = 0,
+    initial: float | None = None,
+    **_: Any,
+) -> Tensor:
+    """torch's has neither a forward derivative nor a second one."""
+    edges = offsets if lengths is None else torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
+    axis, count = edges.ndim - 1, edges.shape[-1] - 1
+    positions = torch.arange(data.shape[axis], device=data.device).repeat(*data.shape[:axis], 1)
+    ids = torch.searchsorted(edges.contiguous(), positions, right=True)
+    ids = ids.view(*ids.shape, *[1] * (data.ndim - ids.ndim)).expand_as(data)
+    # The first and the last of these take what lies outside every segment.
+    start = data.new_full((*data.shape[:axis], count + 2, *data.shape[axis + 1 :]), initial or 0)
+    included = initial is not None and reduce != "mean"
+    reduce = f"a{reduce}" if reduce in ("max", "min") else reduce
+    results = _scatter_reduce(start, axis, ids, data, reduce, include_self=included)
+    return results.narrow(axis, 1, count)

@@ -1,15 +1,30 @@
 """Operators that only move values, and whose derivatives or batching rules are at fault."""
 
-import math
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from functx._portable.rules import always, differentiated, differentiates, replaces
+from functx._portable.operators.reading import batched
+from functx._portable.rules import (
+    Function,
+    always,
+    beyond_one_reverse_pass,
+    differentiated,
+    differentiates,
+    replaces,
+    surrounds,
+)
 from functx._torch.questions import can_read_values
 from functx._torch.wrappers import is_batched, whole_batch
+
+_MAX_POOLS = [
+    getattr(F, f"{kind}max_pool{dims}d{indices}")
+    for kind, dims, indices in itertools.product(("", "adaptive_"), "123", ("", "_with_indices"))
+]
 
 
 @differentiates("select_scatter", when=differentiated)
@@ -17,18 +32,6 @@ def _select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     size = input.shape[dim]
     chosen = torch.arange(size, device=input.device) == index % size
     return torch.where(chosen, src[..., None], input.movedim(dim, -1)).movedim(-1, dim)
-
-
-@differentiates("as_strided_scatter", when=differentiated)
-def _as_strided_scatter(input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """torch's first derivative is wrong. Two runs on positions show which element lands where."""
-    positions = torch.arange(src.numel(), device=src.device).to(input.dtype).view(src.shape)
-    high, low = (
-        torch.as_strided_scatter(input.detach(), x, *args, **kwargs).real
-        for x in (positions, -1 - positions)
-    )
-    sources = torch.where(high > low, high, 0).long()
-    return torch.where(high > low, src.flatten()[sources], input) if src.numel() else input
 
 
 @replaces("roll", when=always, only=lambda input, *_, **__: input.ndim == 0)
@@ -61,32 +64,33 @@ def _tensor_split(input: Tensor, at: Tensor, dim: int = 0) -> Any:
     return input.tensor_split(whole_batch(at).tolist(), dim)
 
 
-def _reads_other_examples(
-    input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: Any = None
-) -> bool:
-    """`vmap` may lay the examples of a result between its elements, as it does for `W @ x`."""
-    if not (can_read_values(input) and is_batched(input)):
-        return False
-    whole = whole_batch(input)
-    steps = [s if n > 1 else 0 for n, s in zip(whole.shape, whole.stride(), strict=True)]
-    batch_dims = whole.ndim - input.ndim
-    for step in filter(None, steps[:batch_dims]):
-        # An example owns the first `step` places of each period.
-        period = math.gcd(*(s for s in steps[batch_dims:] if s > step))
-        if (
-            period
-            and sum((n - 1) * (s % period) for n, s in zip(size, stride, strict=True)) >= step
-        ):
-            return True
-    return False
+def _fills_with_a_tensor(input: Tensor, dim: int, index: Tensor, value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0 and index.ndim < 2
 
 
-@replaces("as_strided", when=always, only=_reads_other_examples)
-def _as_strided(*_: Any, **__: Any) -> Tensor:
-    raise ValueError(
-        "vmap has interleaved the examples of this tensor, so as_strided would mix them; "
-        "call .contiguous() on it first, or take the strides from its .stride()"
-    )
+@replaces("index_fill", when=always, only=_fills_with_a_tensor)
+def _index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    """`vmap` mixes up a batch of values, such as the tangents of `jacfwd`."""
+    slices = torch.atleast_1d(input).movedim(dim, -1)
+    hit = index.new_zeros(slices.shape[-1]).index_fill(0, index, 1) > 0
+    return torch.where(hit, value.to(input), slices).movedim(-1, dim).reshape(input.shape)
+
+
+def _differentiated_at_a_batched_index(tensors: Sequence[Tensor]) -> bool:
+    return batched([x for x in tensors if x.dtype == torch.int64]) and differentiated(tensors)
+
+
+@differentiates("index_copy", when=_differentiated_at_a_batched_index)
+def _index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """The backward pass fills in place, which a second `vmap` over it cannot run."""
+    slices, new = (torch.atleast_1d(x).movedim(dim, -1) for x in (input, source))
+    return slices.scatter(-1, index.expand_as(new), new).movedim(-1, dim)
+
+
+@surrounds(*_MAX_POOLS, when=beyond_one_reverse_pass)
+def _max_pool(pool: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`vmap` cannot run the second backward pass where the channels come last in memory."""
+    return pool(input.contiguous(), *args, **kwargs)
 
 
 @replaces("column_stack", when=always)

@@ -17,6 +17,7 @@ from functx._portable.rules import (
     in_forward_mode,
     in_forward_mode_or_batched,
 )
+from functx._torch.questions import anywhere, can_read_values
 
 
 def solve(A: Tensor, B: Tensor) -> Tensor:
@@ -25,7 +26,7 @@ def solve(A: Tensor, B: Tensor) -> Tensor:
     return _lu_solve(LU, pivots, B)
 
 
-@differentiates("linalg_lu_solve", when=in_forward_mode)
+@differentiates("linalg_lu_solve", when=in_forward_mode_or_batched)
 def _lu_solve(
     LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False
 ) -> Tensor:
@@ -37,7 +38,7 @@ def _lu_solve(
     return solve_triangular(U, solve_triangular(L, P.mT @ B, upper=False), upper=True)
 
 
-@differentiates("lu_solve", when=in_forward_mode)
+@differentiates("lu_solve", when=in_forward_mode_or_batched)
 def _old_lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
     return _lu_solve(LU_data, LU_pivots, input)
 
@@ -75,20 +76,8 @@ def _triangular_solve(
     return X, A.expand(*X.shape[:-2], -1, -1)
 
 
-@differentiates("cholesky", when=in_forward_mode)
-def _cholesky(input: Tensor, upper: bool = False) -> Any:
-    return torch.linalg.cholesky(input, upper=upper)
-
-
-@differentiates("cholesky_inverse", when=in_forward_mode)
-def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
-    identity = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)
-    inverse = solve_triangular(input.mH if upper else input, identity, upper=False)
-    return inverse.mH @ inverse
-
-
 def _reflected(reflectors: Tensor, tau: Tensor, x: Tensor, adjoint: bool = False) -> Tensor:
-    """`H₁ ⋯ Hₖ x` or `(H₁ ⋯ Hₖ)ᴴ x`, where `Hᵢ = I - τᵢ vᵢ vᵢᴴ`."""
+    """`H₁ ⋯ Hₖ x` or `(H₁ ⋯ Hₖ)ᴴ x`, where `Hᵢ = I - τᵢ vᵢ vᵢᴴ`. torch's backward inverts each."""
     vectors = reflectors.tril(-1) + torch.eye(*reflectors.shape[-2:], device=x.device)
     count = tau.shape[-1]
     for i in range(count) if adjoint else reversed(range(count)):
@@ -97,16 +86,34 @@ def _reflected(reflectors: Tensor, tau: Tensor, x: Tensor, adjoint: bool = False
     return x
 
 
-@differentiates("linalg_householder_product", "orgqr", when=in_forward_mode)
+@differentiates("linalg_householder_product", "orgqr", when=differentiated)
 def _householder_product(input: Tensor, tau: Any = None, *, input2: Any = None) -> Tensor:
     identity = torch.eye(*input.shape[-2:], dtype=input.dtype, device=input.device)
     return _reflected(input, input2 if tau is None else tau, identity.expand_as(input))
 
 
-@differentiates("ormqr", when=in_forward_mode)
+@differentiates("ormqr", when=differentiated)
 def _ormqr(
     input: Tensor, input2: Tensor, input3: Tensor, left: bool = True, transpose: bool = False
 ) -> Tensor:
     if left:
         return _reflected(input, input2, input3, transpose)
     return _reflected(input, input2, input3.mH, not transpose).mH
+
+
+def _last_pivot_is_lost(A: Tensor, mode: Any = "reduced") -> bool:
+    if not (A.ndim > 1 and 1 < A.shape[-2] <= A.shape[-1] and A.is_floating_point()):
+        return False
+    if mode == "r" or not (A.numel() and can_read_values(A)):
+        return False
+    pivots = torch.linalg.qr(A.detach(), "r").R.diagonal(0, -2, -1).abs()
+    return anywhere(pivots[..., -1] < pivots.amax(-1) * torch.finfo(A.dtype).eps ** 0.5)
+
+
+@differentiates("linalg_qr", "qr", when=differentiated, only=_last_pivot_is_lost)
+def _qr(A: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """The last column of a square `Q` follows from the others, but torch divides by its pivot."""
+    fixed = torch.linalg.qr(A.detach()).Q
+    Q = torch.linalg.qr(torch.cat([A[..., : A.shape[-2] - 1], fixed[..., -1:]], -1)).Q
+    Q = Q * (Q.detach() * fixed).sum(-2, keepdim=True).sign()
+    return Q, (Q.mT @ A).triu()

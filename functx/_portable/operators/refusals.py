@@ -1,0 +1,73 @@
+"""Calls that a transform cannot run, where torch's error does not say what to write instead."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from functx._portable.operators.reading import batched
+from functx._portable.rules import Function, When, surrounds
+from functx._torch.running import running_transforms
+from functx._torch.wrappers import batch_levels
+
+
+def _refuse(
+    *operators: str | Function, when: When, only: Callable[..., bool] | None = None, message: str
+) -> None:
+    @surrounds(*operators, when=when, only=only)
+    def refusal(*_: Any, **__: Any) -> None:
+        raise NotImplementedError(message)
+
+
+def _shares_statistics(input: Tensor, running_mean: Tensor | None, updates: Any) -> bool:
+    if running_mean is None or not updates:
+        return False
+    return not batch_levels(input) <= batch_levels(running_mean)
+
+
+def _layer_updates(input: Tensor, running_mean: Any = None, *_: Any, **named: Any) -> bool:
+    return _shares_statistics(
+        input, running_mean, named.get("training", named.get("use_input_stats"))
+    )
+
+
+def _kernel_updates(input: Tensor, *args: Any, **_: Any) -> bool:
+    """After the weight and the bias come the statistics and the flag, or a flag alone."""
+    return (
+        len(args) > 4
+        and isinstance(args[2], Tensor)
+        and _shares_statistics(input, args[2], args[4])
+    )
+
+
+_STATISTICS = (
+    "under vmap, every example would update the same running statistics; put the layer in eval "
+    "mode, give it track_running_stats=False, or batch its buffers too"
+)
+_refuse(F.batch_norm, F.instance_norm, when=batched, only=_layer_updates, message=_STATISTICS)
+_refuse(
+    *("batch_norm", "instance_norm", "native_batch_norm", "_native_batch_norm_legit"),
+    when=batched,
+    only=_kernel_updates,
+    message=_STATISTICS,
+)
+_refuse(
+    "_batch_norm_with_update",
+    when=batched,
+    message="vmap cannot run _batch_norm_with_update; call torch.nn.functional.batch_norm",
+)
+
+
+def _in_any_vmap(_: Sequence[Tensor]) -> bool:
+    return not is_compiling() and any(t.kind == "Vmap" for t in running_transforms())
+
+
+_refuse(
+    *("rrelu", "rrelu_"),
+    when=_in_any_vmap,
+    only=lambda input, lower=0, upper=0, training=False, generator=None: training,
+    message="vmap and jacfwd cannot run rrelu in training; draw the slopes with torch.rand, and "
+    "write torch.where(x > 0, x, slopes * x)",
+)

@@ -1,0 +1,55 @@
+"""Operators that read one triangle of a matrix, and whose derivatives in torch read both."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functx._portable.rules import differentiated, differentiates, replaces
+from functx._torch.questions import may_be_differentiated
+
+_ROUNDING = 64  # Triangles that differ by so many roundings of the largest entry count as equal.
+
+
+def hermitian_from(A: Tensor, upper: bool) -> Tensor:
+    """The Hermitian matrix that one triangle of `A` stands for.
+
+    Where `A` is Hermitian already, its two triangles share each derivative, as torch has it.
+    """
+    if not (may_be_differentiated(A) and A.ndim > 1 and A.shape[-1] == A.shape[-2] and A.numel()):
+        return A
+    skew = A.mH - A
+    gap, size = (x.detach().abs().amax((-2, -1), keepdim=True) for x in (skew, A))
+    skew = torch.where(gap < size * _ROUNDING * torch.finfo(A.dtype).eps + (size == 0), skew, 0)
+    A = A - (skew.detach() - skew) / 2
+    half = A.triu(1) if upper else A.tril(-1)
+    return half + half.mH + A.diagonal(0, -2, -1).real.diag_embed()
+
+
+@replaces("linalg_cholesky", when=differentiated)
+def _cholesky(A: Tensor, *, upper: bool = False) -> Any:
+    return torch.linalg.cholesky(hermitian_from(A, upper), upper=upper)
+
+
+@replaces("linalg_cholesky_ex", when=differentiated)
+def _cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
+    return torch.linalg.cholesky_ex(
+        hermitian_from(A, upper), upper=upper, check_errors=check_errors
+    )
+
+
+@differentiates("cholesky", when=differentiated)
+def _old_cholesky(input: Tensor, upper: bool = False) -> Any:
+    return _cholesky(input, upper=upper)
+
+
+@replaces("cholesky_solve", when=differentiated)
+def _cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
+    return torch.cholesky_solve(input, input2.triu() if upper else input2.tril(), upper)
+
+
+@differentiates("cholesky_inverse", when=differentiated)
+def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    identity = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)
+    inverse = torch.linalg.solve_triangular(input.mH if upper else input, identity, upper=False)
+    return inverse.mH @ inverse

@@ -1,193 +1,136 @@
 """Every operator of torch's OpInfo database under stacks of transforms, against finite differences.
 
-    python -m tests.portable.census [OPERATOR ...] [--samples N] [--share X] [--shard I/N]
+    python -m tests.portable.census [OPERATOR ...] [--samples N] [--seed N] [--results FILE]
 
-Prints the stacks (see `stacks.py`) that are wrong or raise, with and without `transformable`, and
-then the counts. Fails if functx has any operator wrong, or more than `MOST_RAISING` that raise.
+Prints the stacks (see `stacks.py`) that are wrong or raise in the trials (see `trials.py`), and
+then the counts. Fails if any is wrong, or raises an error that is not functx's own where
+`.backward()` runs.
 """
 
 import argparse
+import json
 import multiprocessing
 import random
 import sys
 import time
 import warnings
-from collections import defaultdict
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from functools import cache, partial
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from functx import transformable
-from functx._portable.rules import BODIES, RULES
-from tests.portable.stacks import (
-    DOUBLE,
-    ORIGIN,
-    STACKS,
-    Curve,
-    faults,
-    gap,
-    is_right,
-    rules_met,
-    run,
-    true_derivatives,
-)
+from tests.portable.stacks import ORIGIN, faults, run, true_derivatives
+from tests.portable.trials import operators, trials
 
-MOST_RAISING = 20
-MOST_INPUTS, MOST_OUTPUTS = 600, 4000  # numbers in a small sample
-_STEPS = 1e-6 * torch.eye(2, dtype=DOUBLE)
-SIDES = {"torch": lambda f: f, "functx": transformable}
+KINDS = ("wrong", "raises", "refuses")
 
 
 class Report(NamedTuple):
     """What was found for one operator."""
 
     name: str
-    samples: int  # how many were compared
-    faults: dict  # by side, then by "wrong" or "raises", then by stack: the first sample and error
+    trials: int  # how many were compared
+    faults: list  # the kind, the trial, the stacks and the first error
     seconds: float
 
 
-@cache
-def operators():
-    """The differentiable operators by name."""
-    with warnings.catch_warnings(), torch.backends.__allow_nonbracketed_mutation():
-        warnings.simplefilter("ignore")
-        from torch.testing._internal.common_methods_invocations import op_db
-    return {
-        op.full_name: op
-        for op in op_db
-        if op.supports_autograd
-        and op.name != "normal"  # A draw is meant to count as a constant.
-        and DOUBLE in op.supported_dtypes("cpu") & op.supported_backward_dtypes("cpu")
-    }
+def _truth(trial):
+    """Empty where the call is undefined or random, or its curve leaves the operator's domain."""
+    with suppress(RuntimeError, ValueError, IndexError, TypeError):
+        y = trial.curve.outputs(ORIGIN)
+        if len(y) and y.isfinite().all() and y.equal(trial.curve.outputs(ORIGIN)):
+            trial.curve(ORIGIN)  # draws the mix outside the transforms
+            return true_derivatives(trial.curve, trial.stacks, at_kinks=True)
+    return {}
 
 
-def curves(name, limit=None):
-    """The small samples of an operator that have a derivative, with their true derivatives."""
-    op = operators()[name]
-    torch.manual_seed(0)
-    samples = list(enumerate(op.sample_inputs("cpu", DOUBLE, requires_grad=True)))
-    random.Random(0).shuffle(samples)
-    found = 0
-    for number, sample in samples:
-        call = partial(_call, op, sample)
-        f = Curve(call, (sample.input, *sample.args), sample.kwargs)
-        if found != limit and 0 < f.size <= MOST_INPUTS and (wanted := _truth(f)):
-            found += 1
-            yield number, f, wanted
+def _backward_runs(f):
+    with suppress(RuntimeError, TypeError):
+        return run("a", f) is not None
+    return False
 
 
-def _call(op, sample, /, *args, **kwargs):
-    """OpInfo's wrappers keep a matrix Hermitian or triangular, and drop an arbitrary phase."""
-    return sample.output_process_fn_grad(op.gradcheck_wrapper(op.op, *args, **kwargs))
-
-
-def _truth(f):
-    """None at a kink, unless `.backward()` happens to give the mean of both sides."""
-    try:
-        y = f.outputs(ORIGIN)
-        if not (0 < len(y) <= MOST_OUTPUTS and y.isfinite().all() and y.equal(f.outputs(ORIGIN))):
-            return None
-        wanted = true_derivatives(f)
-        if "r" not in wanted:
-            return None
-        one_sided = torch.stack([f(step) - f(ORIGIN) for step in _STEPS], -1) / _STEPS.max()
-        if not is_right("a", run("a", f), wanted["r"]) and gap(one_sided, wanted["r"]) > 1e-3:
-            return None
-    except (RuntimeError, ValueError, IndexError):  # The curve leaves the operator's domain.
-        return None
-    return wanted
-
-
-def examine(name, samples=None, sides=tuple(SIDES)):
-    """The `Report` on up to `samples` samples of an operator, the same ones each time."""
-    start, count = time.process_time(), 0
-    by_side = {side: defaultdict(dict) for side in sides}
+def examine(name, options):
+    """The `Report` on an operator, which the same options repeat."""
+    start, count, found = time.process_time(), 0, []
+    draws = random.Random(f"{name} {options.seed}")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for number, f, wanted in curves(name, samples):
-            count, differs, found = count + 1, bool(rules_met(f)), None
-            for side in sides:
-                if found is None or differs:  # With no rule, both sides run the same operators.
-                    found = list(faults(SIDES[side](f), wanted))
-                for kind, stack, error in found:
-                    by_side[side][kind].setdefault(stack, f"sample {number} {error}")
-    return Report(name, count, by_side, time.process_time() - start)
+        for trial in trials(name, options.samples, options.seed):
+            if draws.random() >= options.share or not (wanted := _truth(trial)):
+                continue
+            count += 1
+            f = trial.curve if options.plain else transformable(trial.curve)
+            failed = list(faults(f, wanted, trial.size))
+            if failed and not _backward_runs(trial.curve):  # torch says that it has no derivative.
+                failed = [(kind.replace("raises", "refuses"), *rest) for kind, *rest in failed]
+            for kind in KINDS:
+                if errors := {stack: error for its, stack, error in failed if its == kind}:
+                    found.append((kind, trial.label, " ".join(errors), next(iter(errors.values()))))
+    return Report(name, count, found, time.process_time() - start)
 
 
-def _examine_apart(name, samples, sides):
+def _examine_apart(name, options):
     """`examine` in a process of its own, because some of torch's kernels crash theirs."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         try:
-            return process.submit(examine, name, samples, sides).result()
+            return process.submit(examine, name, options).result()
         except BrokenProcessPool:
-            pass
-    if len(sides) == 1:
-        return Report(name, 0, {sides[0]: {"raises": {"r": "the process crashed"}}}, 0)
-    each = [_examine_apart(name, samples, [side]) for side in sides]
-    return each[-1]._replace(faults={k: v for report in each for k, v in report.faults.items()})
+            return Report(name, 0, [("raises", "some trial", "", "the process crashed")], 0)
 
 
-def _chosen(share):
-    """The operators that are named like one with a rule, and a seeded share of the rest."""
-    mended, draws = {func.__name__ for func in [*RULES, *BODIES]}, random.Random(0)
-    return [
-        name
-        for name, op in operators().items()
-        if draws.random() < share or {op.aten_name, op.name.rpartition(".")[2]} & mended
-    ]
-
-
-def _show(report, verbose):
-    for side, kinds in report.faults.items():
-        for kind, stacks in kinds.items():
-            print(f"{report.name}: {side} {kind}: {' '.join(sorted(stacks, key=STACKS.index))}")
-            for detail in dict.fromkeys(stacks.values()) if verbose else ():
-                print(f"    {detail.splitlines()[0]}")
-    if verbose:
-        print(f"{report.name}: {report.samples} samples, {report.seconds:.1f} s")
-    sys.stdout.flush()
+def _reports(names, options):
+    """Those that `--results` holds, and then the rest as they are made."""
+    path, kept = options.results, []
+    if path and path.exists():
+        kept = [Report(*json.loads(line)) for line in path.read_text().splitlines()]
+    yield from (report for report in kept if report.name in names)
+    done = {report.name for report in kept}
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+        work = partial(_examine_apart, options=options)
+        for report in pool.map(work, [name for name in names if name not in done]):
+            if path:
+                with path.open("a") as file:
+                    print(json.dumps(report), file=file)
+            yield report
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="OPERATOR", help="all by default")
-    parser.add_argument("--samples", type=int, help="at most so many for each operator")
-    parser.add_argument("--share", type=float, default=1, help="of the operators with no rule")
-    parser.add_argument("--shard", default="1/1", metavar="I/N", help="every Nth operator")
-    parser.add_argument("--side", choices=SIDES, help="both by default")
+    parser.add_argument("--samples", type=int, help="at most so many as they are; all by default")
+    parser.add_argument("--seed", type=int, default=0, help="draws the samples that are varied")
+    parser.add_argument("--operators", type=int, help="so many, drawn by the seed")
+    parser.add_argument("--share", type=float, default=1, help="of the trials")
+    parser.add_argument("--plain", action="store_true", help="without transformable")
+    parser.add_argument("--results", type=Path, help="a file to keep them in, and to resume from")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
-    parser.add_argument("--verbose", action="store_true", help="print the errors and the times")
     options = parser.parse_args()
     if unknown := set(options.names) - set(operators()):
-        parser.error(f"OpInfo has no differentiable {', '.join(sorted(unknown))}")
-    shard, shards = map(int, options.shard.split("/"))
-    names = (options.names or _chosen(options.share))[shard - 1 :: shards]
-    sides = [options.side] if options.side else list(SIDES)
+        parser.error(f"OpInfo has no {', '.join(sorted(unknown))}")
 
     torch.set_num_threads(1)
-    examine("sin", 1)  # loads what torch loads lazily, once for all processes
-    reports = []
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
-        work = partial(_examine_apart, samples=options.samples, sides=sides)
-        for report in pool.map(work, names):
-            _show(report, options.verbose)
-            reports.append(report)
+    # This loads what torch loads lazily, once for all processes.
+    examine("sin", argparse.Namespace(samples=1, seed=0, share=1, plain=False))
+    names, reports = options.names or list(operators()), []
+    if options.operators:
+        names = random.Random(options.seed).sample(names, options.operators)
+    for report in _reports(names, options):
+        reports.append(report)
+        for kind, label, stacks, error in report.faults:
+            print(f"{report.name} {kind}: {label}: {stacks}: {error.splitlines()[0]}", flush=True)
 
+    counts = [sum(any(kind == f[0] for f in r.faults) for r in reports) for kind in KINDS]
     print(
-        f"\ntorch {torch.__version__}: {sum(r.samples for r in reports)} samples of "
-        f"{sum(r.samples > 0 for r in reports)} operators, {len(STACKS)} stacks, "
-        f"{sum(r.seconds for r in reports):.0f} s of CPU"
+        f"\ntorch {torch.__version__}: {sum(r.trials for r in reports)} trials of "
+        f"{sum(r.trials > 0 for r in reports)} operators, {sum(r.seconds for r in reports):.0f} s"
+        "\noperators: {} wrong, {} raise, {} refuse".format(*counts)
     )
-    failed = False
-    for side in sides:
-        wrong = sum("wrong" in r.faults[side] for r in reports)
-        raising = sum(set(r.faults[side]) == {"raises"} for r in reports)
-        print(f"{side}: {wrong} wrong, {raising} more raise")
-        failed |= side == "functx" and (wrong > 0 or raising > MOST_RAISING)
-    return failed
+    return counts[0] + counts[1] > 0
 
 
 if __name__ == "__main__":

@@ -9,13 +9,13 @@ import torch
 from tests.portable.stacks import Curve, faults, true_derivatives
 
 
-def test_mended_operators_and_a_share_of_the_rest():
+def test_a_seeded_share_of_the_trials():
     # In a process of its own, because importing OpInfo changes torch's global settings.
-    options = ["--samples", "1", "--share", "0.04", "--side", "functx"]
+    options = ["--samples", "1", "--operators", "40", "--share", "0.4"]
     command = [sys.executable, "-m", "tests.portable.census", *options]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "functx: 0 wrong" in done.stdout
+    assert "0 wrong, 0 raise" in done.stdout
 
 
 def test_a_wrong_second_derivative_is_found():

@@ -10,7 +10,7 @@ from functx import transformable
 from functx._core.pytree import tree_map
 from functx._portable.rules import RULES
 from tests.portable.cases import CASES
-from tests.portable.stacks import STACKS, Curve, faults, rules_met, true_derivatives
+from tests.portable.stacks import STACKS, Curve, faults, rule_names, rules_met, true_derivatives
 
 pytestmark = [
     pytest.mark.filterwarnings(
@@ -23,6 +23,16 @@ pytestmark = [
 # These need float32, another device, a module or a layout to show their faults, in other tests.
 TESTED_ELSEWHERE = {"as_strided", "as_strided_scatter", "cell", "data_ptr", "is_left_aligned"}
 TESTED_ELSEWHERE |= {"network", "pack", "pad"}
+TESTED_ELSEWHERE |= {"i0", "i0e", "i1", "i1e", "spherical_j0", "with_slope"}
+TESTED_ELSEWHERE |= {"bernoulli", "clamp", "complex_silu", "corrcoef", "cov", "draw_like"}
+TESTED_ELSEWHERE |= {"index_copy", "max_pool", "refusal", "rrelu_in_place"}
+TESTED_ELSEWHERE |= {"allclose", "discrete_value", "discrete_values", "equal", "getitem", "int"}
+TESTED_ELSEWHERE |= {"nonzero", "positions_where", "requires_grad", "setitem", "truth"}
+TESTED_ELSEWHERE |= {"tensor_of_scalars", "count", "numpy", "with_long_labels", "index_copy_"}
+TESTED_ELSEWHERE |= {"binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy"}
+TESTED_ELSEWHERE |= {"ctc_loss", "hinge_embedding_loss", "huber_loss", "mse_loss", "nll_loss"}
+TESTED_ELSEWHERE |= {"of_sparse_constants", "plus_sparse", "sparse_addmm", "sparse_linear"}
+TESTED_ELSEWHERE |= {"sparse_product", "convolution_under_autocast", "grouped_mm", "histc"}
 
 
 def curve(name):
@@ -63,6 +73,7 @@ def test_reports_the_rules_that_torch_no_longer_needs():
             tried |= met
             if met - needed and any(faults(f, wanted)):
                 needed |= met
-    assert {rule.name for rule in RULES.values()} - TESTED_ELSEWHERE <= tried, "a rule has no case"
+    untried = set().union(*map(rule_names, RULES)) - TESTED_ELSEWHERE - tried
+    assert not untried, f"these rules have no case: {' '.join(sorted(untried))}"
     if spare := sorted(tried - needed - TESTED_ELSEWHERE):
         pytest.skip(f"torch {torch.__version__} is right without the rules {', '.join(spare)}")

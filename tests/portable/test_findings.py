@@ -1,0 +1,132 @@
+"""Faults that take a layout, a batch, a high order or another spelling than `cases.py` has."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import linalg
+from torch.func import grad, jacfwd, jacrev, jvp, vmap
+from torch.testing import assert_close
+
+from functx import transformable
+from tests.portable.cases import COMPLEX, PIVOTS, fixed, free, ids, regular
+from tests.portable.stacks import Curve, faults, true_derivatives
+
+
+def assert_mended(stacks, op, *args, size=2, **options):
+    f = Curve(op, args, **options)
+    wanted = true_derivatives(f, stacks)
+    assert set(wanted) == set(stacks)
+    assert not list(faults(transformable(f), wanted, size))
+
+
+@pytest.mark.filterwarnings("ignore:torch.lu_solve is deprecated")
+def test_lu_solve_with_shared_pivots_and_lapack_s_layout():
+    assert_mended(["vG", "vr"], linalg.lu_solve, regular(3, 3), PIVOTS, free(3, 2), innermost=-2)
+    assert_mended(["vG"], torch.lu_solve, free(3, 2), regular(3, 3), PIVOTS, innermost=-2)
+
+
+def test_index_copy_at_batched_positions():
+    x, index = free(3, 2), ids([2, 0])
+    assert_mended(["vGg", "vJ"], torch.index_copy, x, 0, index, free(2, 2), batched=[x, index])
+
+
+@pytest.mark.parametrize("pool", [F.max_pool2d, F.adaptive_max_pool2d])
+def test_second_derivative_of_a_pool_with_its_channels_last(pool):
+    assert_mended(["rr"], pool, free(1, 2, 4, 4), 2, innermost=1)
+
+
+def test_complex_silu_in_forward_mode():
+    assert_mended(["f"], F.silu, free(2, dtype=COMPLEX))
+
+
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
+def test_covariance_with_batched_weights_and_in_a_trace():
+    x, weights = free(2, 4), fixed(4).exp()
+
+    def covariance(x, weights):
+        return x.cov(fweights=ids([1, 2, 0, 3]), aweights=weights)
+
+    assert_mended(["v", "vg"], covariance, x, weights, batched=[weights])
+    with pytest.raises(ValueError, match="must not be negative"):
+        vmap(transformable(covariance), (None, 0))(x, -weights[None])
+    assert_mended(["l"], torch.corrcoef, x)
+
+
+@pytest.mark.parametrize(("size", "rank"), [(4, 0), (5, 1)])
+def test_det_far_below_full_rank(size, rank):
+    """`det(A + t M)` is a polynomial in `t`, of degree `size`."""
+    A, M = fixed(size, rank) @ fixed(rank, size), fixed(size, size)
+    f = transformable(lambda t: torch.det(A + t * M))
+    for order in range(1, size + 2):
+        f = grad(f)
+        if order >= size:
+            wanted = math.factorial(size) * M.det() * (order == size)
+            assert_close(f(M.new_zeros(())), wanted)
+
+
+@pytest.mark.parametrize("transform", [jacrev, jacfwd])
+def test_cholesky_of_a_hermitian_matrix_keeps_torch_s_gradient(transform):
+    root = regular(3, 3).detach()
+    A = root @ torch.diag(fixed(3).exp()) @ root.T  # Hermitian only to rounding
+    wanted = torch.autograd.functional.jacobian(linalg.cholesky, A)
+    assert_close(transform(transformable(linalg.cholesky))(A), wanted)
+
+
+def test_cholesky_reads_nothing_of_the_other_triangle():
+    f = grad(transformable(lambda A: linalg.cholesky(A).sum()))
+    A = torch.tensor([[2, 0], [0.5, 3]])
+    assert_close(f(torch.where(A == 0, math.nan, A)), f(A))
+
+
+def test_lstsq_whose_default_driver_cuts_off_a_singular_value():
+    f = jacrev(transformable(lambda A: linalg.lstsq(A, torch.ones(2, 1), rcond=0.1).solution))
+    with pytest.raises(ValueError, match="gelsd"):
+        f(torch.tensor([[1, 0], [0, 0.01]]))
+    of_rank_one = torch.tensor([[1.0, 0], [0, 0]])
+    assert_close(f(of_rank_one), jacrev(lambda A: A.pinverse() @ torch.ones(2, 1))(of_rank_one))
+
+
+def test_strides_that_were_written_for_one_example():
+    W, xs = fixed(6, 6), fixed(2, 6)
+    with pytest.raises(ValueError, match="as_strided would mix"):
+        vmap(transformable(lambda x: (W @ x).as_strided((3,), (2,))))(xs)
+
+
+X = torch.tensor([-1.0, 0.5, 2])
+
+
+def test_a_tensor_for_a_number_that_keeps_its_derivative():
+    t = torch.tensor(0.7)
+    assert_close(jacfwd(transformable(lambda t: X.clamp(t, 1.5)))(t), torch.tensor([1.0, 1, 0]))
+    assert_close(
+        jacfwd(transformable(lambda t: F.normalize(X / 9, dim=0, eps=t)))(t), -X / 9 / t**2
+    )
+
+
+def test_draws_under_transforms():
+    p = torch.tensor([[0.0, 0.5, 1]]).expand(50, 3)
+    same, different = (
+        vmap(transformable(torch.bernoulli), randomness=kind)(p) for kind in ("same", "different")
+    )
+    assert [len(x.unique(dim=0)) for x in (same, different)] == [1, 2]
+    assert_close(different[:, ::2], p[:, ::2])
+    assert not jvp(transformable(partial(torch.randint_like, high=5)), (X,), (X,))[1].any()
+    leaky = transformable(lambda x: F.rrelu(x * 1, training=True, inplace=True))
+    assert_close(*jvp(leaky, (X,), (X,)))
+
+
+@pytest.mark.parametrize(
+    ("f", "fix"),
+    [
+        (lambda x: F.batch_norm(x, torch.zeros(3), torch.ones(3), training=True), "eval mode"),
+        (lambda x: F.instance_norm(x[None], torch.zeros(3), torch.ones(3)), "eval mode"),
+        (lambda x: x.as_strided_scatter(x[0], (3,), (1,)), "slice_scatter"),
+        (lambda x: F.rrelu(x, training=True), "torch.rand"),
+    ],
+)
+def test_what_cannot_run_names_the_fix(f, fix):
+    with pytest.raises(NotImplementedError, match=fix):
+        vmap(jacfwd(transformable(f)))(torch.ones(2, 3, 3))

@@ -207,6 +207,7 @@ CASES = {
         partial(torch.segment_reduce, reduce="max", offsets=ids([[0, 0, 2]]), axis=1, initial=-9),
         free(1, 3),
     ),
+    "imag": (lambda z: z.conj().imag, free(2, dtype=COMPLEX)),
     "vander": (linalg.vander, given([0, 1, 2])),
     "cholesky of a triangle": (lambda A: linalg.cholesky(A.tril()), regular(3, 3)),
     "cholesky_ex": (partial(linalg.cholesky_ex, upper=True), given([[2, 0.5], [7, 3]])),

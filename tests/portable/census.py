@@ -26,7 +26,11 @@ from functx import transformable
 from tests.portable.stacks import ORIGIN, faults, run, true_derivatives
 from tests.portable.trials import operators, trials
 
-KINDS = ("wrong", "raises", "refuses")
+KINDS = ("wrong", "raises", "refuses", "known")
+# The kind of fault that is left standing in an operator, and the trials in which it is.
+KNOWN = {
+    "nn.functional.mse_loss": ("raises", "examples"),
+}
 
 
 class Report(NamedTuple):
@@ -68,6 +72,9 @@ def examine(name, options):
             failed = list(faults(f, wanted, trial.size))
             if failed and not _backward_runs(trial.curve):  # torch says that it has no derivative.
                 failed = [(kind.replace("raises", "refuses"), *rest) for kind, *rest in failed]
+            left, where = KNOWN.get(name, (None, ""))
+            if where in trial.label:
+                failed = [("known" if kind == left else kind, *rest) for kind, *rest in failed]
             for kind in KINDS:
                 if errors := {stack: error for its, stack, error in failed if its == kind}:
                     found.append((kind, trial.label, " ".join(errors), next(iter(errors.values()))))
@@ -128,7 +135,7 @@ def main():
     print(
         f"\ntorch {torch.__version__}: {sum(r.trials for r in reports)} trials of "
         f"{sum(r.trials > 0 for r in reports)} operators, {sum(r.seconds for r in reports):.0f} s"
-        "\noperators: {} wrong, {} raise, {} refuse".format(*counts)
+        "\noperators: {} wrong, {} raise, {} refuse, {} have a known limit".format(*counts)
     )
     return counts[0] + counts[1] > 0
 

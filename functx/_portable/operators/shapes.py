@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from functx._portable.operators.reading import batched
 from functx._portable.rules import (
@@ -19,6 +20,7 @@ from functx._portable.rules import (
     surrounds,
 )
 from functx._torch.questions import can_read_values
+from functx._torch.running import in_transform
 from functx._torch.wrappers import is_batched, whole_batch
 
 _MAX_POOLS = [
@@ -91,6 +93,16 @@ def _index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tenso
 def _max_pool(pool: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`vmap` cannot run the second backward pass where the channels come last in memory."""
     return pool(input.contiguous(), *args, **kwargs)
+
+
+@replaces(
+    "imag",
+    Tensor.imag.__get__,  # type: ignore[attr-defined]
+    when=lambda tensors: in_transform() and not is_compiling() and tensors[0].is_conj(),
+)
+def _imag_of_a_conjugate(input: Tensor) -> Tensor:
+    """`vmap` cannot make the negated view."""
+    return input.resolve_conj().imag
 
 
 @replaces("column_stack", when=always)

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from functx._portable.autocasting import as_autocast
+from functx._portable.autocasting import as_autocast, is_cast
 from functx._portable.custom_functions import apply_custom_function, refuse_dropped_jvp
 from functx._portable.custom_operators import call_operator
+from functx._portable.numbers import moves_a_number, places_of_numbers, run_with_moving_number
 from functx._portable.rules import BODIES, RULES, Rule
 from functx._torch.autocast import is_any_autocast
 from functx._torch.functions import apply_function
@@ -28,6 +29,8 @@ def apply_rules(
         refuse_dropped_jvp()
         if getattr(func, "__name__", None) == "unflatten":
             func = torch.unflatten  # It cannot trace the method under a mode.
+    elif moves_a_number(func, args, kwargs):
+        return run_with_moving_number(mode, func, args, kwargs)
     if is_any_autocast() and in_transform():
         args, kwargs = as_autocast(func, args, kwargs)
     if func in RULES and kwargs.get("out") is None:  # `out=` has no derivative.
@@ -54,10 +57,10 @@ def apply_rules(
 
 
 def has_rules(func: Any) -> bool:
-    """False only if, uncompiled, `apply_rules` would do nothing but call `func` just now."""
-    if func in RULES or func in BODIES or func in _OTHERS:
+    """False only if, uncompiled and without keywords, `apply_rules` would just call `func`."""
+    if func in RULES or func in BODIES or func in _OTHERS or type(func) in OPERATOR_TYPES:
         return True
-    return type(func) in OPERATOR_TYPES or is_any_autocast()
+    return is_cast(func) or any(isinstance(place, int) for place in places_of_numbers(func))
 
 
 def _tensors_in(args: tuple[Any, ...], kwargs: Any) -> list[Tensor]:

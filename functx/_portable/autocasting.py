@@ -24,12 +24,21 @@ _LEFT = {"_convolution", "bmm", "cat", "matmul", "mkldnn_rnn_layer", "mm", "prel
 _LEFT |= {"_native_multi_head_attention", "scaled_dot_product_attention"}
 
 
+def is_cast(func: Any) -> bool:
+    """Whether autocast has a rule for `func` that `vmap` may lose."""
+    name = _name_of(func)
+    is_widened = name == "cross_entropy" or (name not in _LEFT and is_cast_on_cpu(name))
+    return func in _NARROWED or is_widened
+
+
+def _name_of(func: Any) -> str:
+    """The compiler cannot take the name of every function."""
+    return "" if is_dynamo_compiling() else getattr(func, "__name__", "").split(".")[0]
+
+
 def as_autocast(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The arguments of a call, in the types that autocast gives them."""
-    # The compiler cannot take the name of every function.
-    name = "" if is_dynamo_compiling() else getattr(func, "__name__", "").split(".")[0]
-    is_widened = name == "cross_entropy" or (name not in _LEFT and is_cast_on_cpu(name))
-    if "out" in kwargs or not (func in _NARROWED or is_widened):
+    if "out" in kwargs or not is_cast(func):
         return args, kwargs
 
     def cast(x: Any) -> Any:
@@ -38,7 +47,7 @@ def as_autocast(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
             return x
         if func in _NARROWED:
             return x.to(torch.get_autocast_dtype(x.device.type))
-        if name == "index_copy":
+        if _name_of(func) == "index_copy":
             return x.to(reduce(torch.promote_types, [y.dtype for y in tensors_in(args, kwargs)]))
         return x.float() if x.is_cpu else x
 

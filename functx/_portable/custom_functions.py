@@ -16,6 +16,8 @@ from torch.compiler import is_dynamo_compiling
 
 from functx._core.dtypes import is_inexact
 from functx._portable.contexts import Context, blank_context
+from functx._portable.first_order import one_at_a_time, undifferentiable
+from functx._portable.operators.constants import NumpyCannotReadError
 from functx._portable.rules import differentiated
 from functx._portable.transposing import transposed
 from functx._torch.calls import Calls, tensors_in
@@ -143,7 +145,7 @@ class _Call:
             if self.once
             else "its rules use a tensor that it computed and kept; save only inputs and outputs"
         )
-        guarded = iter(_Undifferentiable.apply(message, len(floats), *floats, *links))
+        guarded = iter(undifferentiable(message, floats, links))
         return [next(guarded) if _is_float(x) else x for x in tensors]
 
 
@@ -182,16 +184,26 @@ class _Completed(Function):
             ctx.mark_dirty(*[known[at] for at in ctx.context.dirty])
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
+    def backward(ctx: Any, *arrived: Tensor | None) -> tuple[Any, ...]:
         call, (link, *saved) = ctx.call, ctx.saved_tensors
-        given = {at: cotangents[at] for at in _differentiable_outputs(ctx)}
+        given = {at: arrived[at] for at in _differentiable_outputs(ctx)}
         if all(x is None for x in given.values()):
             return (None,) * (2 + len(call.needs))
-        own = _restored(ctx, link, saved, ctx.needs_input_grad[2:], for_jvp=False)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not call.once):
-            found = call.pull(
-                call.backward, own, _filled(ctx.outputs, given, ctx.context.wants_zeros)
-            )
+        needs, cotangents = (
+            ctx.needs_input_grad[2:],
+            _filled(ctx.outputs, given, ctx.context.wants_zeros),
+        )
+
+        def pull(link: Any, *tensors: Any) -> list[Any]:
+            own = _restored(ctx, link, list(tensors[: len(saved)]), needs, for_jvp=False)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not call.once):
+                return call.pull(call.backward, own, list(tensors[len(saved) :]))
+
+        try:
+            found = pull(link, *saved, *cotangents)
+        except NumpyCannotReadError:
+            message = f"{call.name} has no second derivative, as its backward uses NumPy"
+            found = one_at_a_time(message, pull, link, *saved, *cotangents)
         return None, None, *(call.refusing(found, [link, cotangents]) if call.once else found)
 
     @staticmethod
@@ -280,23 +292,3 @@ def _apart(y: Any, inputs: Sequence[Any]) -> Any:
         if storage_id(y) == storage_id(x) or batch_levels(x) - batch_levels(y):
             y = y - x.new_zeros((), dtype=y.dtype, device=y.device)
     return y
-
-
-class _Undifferentiable(Function):
-    """Returns the first `count` of its tensors, with a derivative that raises."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(message: str, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(x.detach() for x in tensors[:count])
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, _: Any) -> None:
-        ctx.message = inputs[0]
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
-        raise NotImplementedError(ctx.message)
-
-    jvp = backward

@@ -22,9 +22,9 @@ _HARMLESS = {"tensor", "isclose", "allclose", "histc", "uniform_", "normal_"}
 
 def moves_a_number(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a call has a differentiated tensor at a place that is meant for a number."""
-    if not (in_transform() or in_forward_ad()):
+    if not (places := places_of_numbers(func)) or not (in_transform() or in_forward_ad()):
         return False
-    for place in _places_of_numbers(func):
+    for place in places:
         x = kwargs.get(place) if isinstance(place, str) else args[place] if place < len(args) else 0
         if isinstance(x, Tensor) and x.is_floating_point() and derivatives_of(x).levels:
             return True
@@ -45,10 +45,10 @@ def run_with_moving_number(
 
 
 @lru_cache(4096)
-def _places_of_numbers(func: Any) -> tuple[int | str, ...]:
+def places_of_numbers(func: Any) -> tuple[int | str, ...]:
     """Positions and names, from the schemas or, in `torch.nn.functional`, the annotations."""
     if not isinstance(func, FunctionType):
-        return () if getattr(func, "__name__", None) in _HARMLESS else signature_of(func).numbers
+        return () if getattr(func, "__name__", None) in _HARMLESS else signature_of(func).reals
     if func.__module__ not in ("torch.nn.functional", "torch.functional"):
         return ()
     kinds = {name: str(kind) for name, kind in func.__annotations__.items() if name != "return"}

@@ -21,6 +21,8 @@ def _raise(message: str, kind: str | None = None) -> None:
 # Nodes that `torch.ops` cannot run: it copies containers, and knows no generic types.
 _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
+    "prim::Enter": lambda context: context.__enter__(),
+    "prim::Exit": lambda context: context.__exit__(None, None, None),
     "prim::ListConstruct": lambda *items: list(items),
     "prim::RaiseException": _raise,
     "prim::TupleIndex": operator.getitem,
@@ -49,7 +51,9 @@ _IS_GENERIC = re.compile(r"\bt(Val)?\b|\bAny\b|\.\.\.|\[\]\(\w+!\)")
 
 def unknown_nodes(graph: Any) -> list[str]:
     """The kinds of the nodes that `run_graph` cannot run."""
-    others = [node for node in _nodes(graph) if node.kind() not in _STRUCTURE]
+    others = [
+        node for node in _nodes(graph) if not (node.kind() in _STRUCTURE or _is_no_grad(node))
+    ]
     return [node.kind() for node in others if _function(node.kind(), node.schema()) is None]
 
 
@@ -66,7 +70,13 @@ def run_graph(script: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, 
     rest = [a for a in wanted[len(args) :] if a.name in kwargs or a.has_default_value()]
     if kwargs.keys() - {a.name for a in rest} or len(args) + len(rest) != len(wanted):
         raise TypeError(f"the arguments do not fit the TorchScript function {script.schema}")
-    return _run(graph, [*args, *(kwargs.get(a.name, a.default_value) for a in rest)], {})[0]
+    with torch.set_grad_enabled(torch.is_grad_enabled()):  # An error may skip an `Exit`.
+        return _run(graph, [*args, *(kwargs.get(a.name, a.default_value) for a in rest)], {})[0]
+
+
+def _is_no_grad(node: Any) -> bool:
+    """Whether it makes the one kind of object that has a counterpart in Python."""
+    return node.kind() == "prim::CreateObject" and str(node.output().type()).endswith(".no_grad")
 
 
 def _nodes(block: Any) -> Iterator[Any]:
@@ -105,8 +115,11 @@ def _results(node: Any, inputs: list[Any], values: dict[int, Any]) -> Iterable[A
             return [None if is_function else node.output().toIValue()]
         case "prim::GetAttr":
             return [inputs[0].getattr(node.s("name"))]
+        case "prim::CreateObject":
+            return [torch.no_grad()]
         case "prim::SetAttr":
-            inputs[0].setattr(node.s("name"), inputs[1])
+            if not isinstance(inputs[0], torch.no_grad):
+                inputs[0].setattr(node.s("name"), inputs[1])
             return []
     result = _function(node.kind(), node.schema())(*inputs)
     return [result] * node.outputsSize() if node.outputsSize() < 2 else result

@@ -1,5 +1,6 @@
 """One form for all the ways in which torch lets a call be spelled, read from the schemas."""
 
+import re
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 
@@ -28,11 +29,12 @@ class Signature(NamedTuple):
 
     overloads: tuple[Overload, ...]
     numbers: tuple[int | str, ...]  # the positions and names at which no overload takes a tensor
+    reals: tuple[int | str, ...]  # those of them that take a float
 
 
 def signature_of(func: Any) -> Signature:
     """The signature of a built-in function, a method or an operator of `torch.ops`."""
-    overloads, every, tensors = [], set[int | str](), set[int | str]()
+    overloads, (every, tensors, reals) = [], [set[int | str]() for _ in range(3)]
     for schema in _schemas_of(func):
         arguments = schema.arguments
         if any(a.is_out for a in arguments):
@@ -45,7 +47,8 @@ def signature_of(func: Any) -> Signature:
             keys = [a.name] if a.kwarg_only else [a.name, at]
             every.update(keys)
             tensors.update(keys if "Tensor" in str(a.type) else ())
-    return Signature(tuple(overloads), tuple(every - tensors))
+            reals.update(keys if re.search("float|number|complex", str(a.type)) else ())
+    return Signature(tuple(overloads), tuple(every - tensors), tuple(reals - tensors))
 
 
 def _default_of(argument: Any, func: Any) -> Any:

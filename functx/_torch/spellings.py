@@ -16,7 +16,7 @@ def spellings(name: str) -> list[Callable[..., Any]]:
     Python, and some have no public name. Empty if this torch has no such operator.
     """
     homes = (torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn, torch._C._linalg)  # type: ignore[attr-defined]
-    found = [getattr(home, name) for home in homes if hasattr(home, name)]
+    found = [getattr(home, name) for home in homes if callable(getattr(home, name, None))]
     if (packet := getattr(torch.ops.aten, name, None)) is not None:
         overloads = [getattr(packet, overload) for overload in packet.overloads()]
         found += [

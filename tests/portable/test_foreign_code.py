@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import Function, forward_ad
 from torch.autograd.function import once_differentiable
 from torch.func import grad, jacfwd, jacrev, jvp, linearize, vmap
 from torch.testing import assert_close
 
-from functx import masked_jacfwd, sparse_hessian, transformable
+from functx import masked_jacfwd, masked_jacrev, sparse_hessian, transformable
 from tests.portable.cases import fixed
 from tests.portable.stacks import run
 
@@ -25,7 +26,7 @@ X = fixed(3)
 
 def assert_equal_under(stacks, f, plain):
     def bent(g):
-        return lambda t: g((t + 0.4).exp() * t.flip(0).cos()).sin()
+        return lambda t, example=0: g((t + 0.4 + example / 8).exp() * t.flip(0).cos()).sin()
 
     for stack in stacks:
         assert_close(run(stack, transformable(bent(f))), run(stack, bent(plain)), msg=stack)
@@ -206,9 +207,17 @@ def test_a_backward_that_cannot_be_transposed_raises(backward):
         jacfwd(transformable(with_backward(backward)))(X)
 
 
-def test_numpy_in_both_rules():
-    f = with_backward(lambda _, g: torch.from_numpy(2 * np.asarray(g.detach())))
-    assert_close(grad(transformable(lambda x: f(x).sin().sum()))(X), 2 * (2 * X).cos())
+@pytest.mark.parametrize("read", [Tensor.numpy, lambda g: np.asarray(g.detach())])
+def test_numpy_in_both_rules(read):
+    double = with_backward(lambda _, g: torch.from_numpy(2 * read(g)))
+    f, wanted = transformable(lambda x: double(x).sin()), 2 * (2 * X).cos()
+    assert_close(grad(lambda x: f(x).sum())(X), wanted)
+    assert_close(jacrev(f)(X), wanted.diag())
+    assert_close(masked_jacrev(f, [2, 0])(X), wanted.diag()[[2, 0]])
+    with pytest.raises(NotImplementedError, match="its backward uses NumPy"):
+        jacrev(jacrev(f))(X)
+    with pytest.raises(RuntimeError, match=r"functx\.vmap runs such a function"):
+        vmap(f)(X)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -337,6 +346,15 @@ def test_a_script_keeps_its_state_and_its_errors():
         transformable(script)(fixed(2, 2))
     with pytest.raises(TypeError, match="do not fit"):
         transformable(script)(X[:2], stops=4)
+
+
+def test_no_grad_in_a_script():
+    def f(x):
+        with torch.no_grad():
+            size = x.abs().max()
+        return F.layer_norm(x / size, (3,), eps=1.0)
+
+    assert_close(*(jacrev(jacrev(transformable(g)))(X) for g in (torch.jit.script(f), f)))
 
 
 def test_a_script_that_cannot_be_followed_runs_unless_it_needs_a_rule():

@@ -132,6 +132,12 @@ def test_labels_of_one_byte_under_vmap(loss):
     assert_close(vmap(transformable(loss))(X, LABELS.byte()), loss(X, LABELS, reduction="none"))
 
 
+@pytest.mark.parametrize("loss", [F.mse_loss, F.huber_loss, F.smooth_l1_loss, F.l1_loss])
+def test_a_loss_of_all_pairs(loss):
+    wanted = loss(*torch.broadcast_tensors(X, Y[:, None]), reduction="none").mean(-1)
+    assert_close(vmap(vmap(transformable(loss), (0, None)), (None, 0))(X, Y), wanted)
+
+
 def test_batch_norm_in_training_advances_once():
     net = nn.Sequential(nn.BatchNorm1d(4, momentum=None), nn.Tanh()).double()
     twin = copy.deepcopy(net)

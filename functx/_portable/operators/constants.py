@@ -13,14 +13,23 @@ from functx._torch.running import in_transform, outside_transforms
 from functx._torch.wrappers import is_batched, whole_batch
 
 
-def _is_one_value(tensors: Sequence[Tensor]) -> bool:
-    return in_transform() and not is_compiling() and not is_batched(tensors[0])
+class NumpyCannotReadError(RuntimeError):
+    """A transform batches or tracks the tensor."""
 
 
-@surrounds(Tensor.numpy, Tensor.__array__, when=_is_one_value)
+def _is_in_a_transform(_: Sequence[Tensor]) -> bool:
+    return in_transform() and not is_compiling()
+
+
+@surrounds(Tensor.numpy, Tensor.__array__, when=_is_in_a_transform)
 def _numpy(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if is_batched(input):
+        raise NumpyCannotReadError(
+            "NumPy cannot read a tensor that vmap batches; functx.vmap runs such a function on "
+            "one sample at a time"
+        )
     if input.requires_grad and not kwargs.get("force"):
-        raise RuntimeError("NumPy cannot read a tensor that requires grad; call .detach() first")
+        raise NumpyCannotReadError("NumPy cannot read a tensor that requires grad; detach it first")
     plain = whole_batch(input)
     with outside_transforms():
         return func(plain, *args, **kwargs)

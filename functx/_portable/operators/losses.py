@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from functx._core.guards import checked
 from functx._portable.operators.distances import pairwise_distance
@@ -20,12 +21,11 @@ from functx._portable.rules import (
     replaces,
     surrounds,
 )
+from functx._torch.wrappers import batch_levels
 
 looks_inside(
     F.cosine_embedding_loss,
     F.hinge_embedding_loss,
-    F.huber_loss,
-    F.mse_loss,
     F.soft_margin_loss,
     F.triplet_margin_loss,
     F.triplet_margin_with_distance_loss,
@@ -139,16 +139,39 @@ def _cross_entropy(input: Tensor, *args: Any) -> Tensor:
     return _nll_loss(input.log_softmax(int(input.ndim > 1)), *args)
 
 
+def _are_batched_apart(tensors: Sequence[Tensor]) -> bool:
+    """Under two `vmap`s, torch's rule flattens the arguments before it has broadcast them."""
+    if is_compiling() or len(tensors) != 2:
+        return False
+    first, second = (batch_levels(x) for x in tensors)
+    return first != second and len(first | second) > 1
+
+
+@replaces("mse_loss", when=_are_batched_apart)
 @differentiates("mse_loss", when=in_forward_mode)
 def _mse_loss(input: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
     return _reduced((input - target).square(), reduction)
 
 
+@replaces("huber_loss", when=_are_batched_apart)
 @differentiates("huber_loss", when=in_forward_mode)
 def _huber_loss(input: Tensor, target: Tensor, reduction: int = 1, delta: float = 1.0) -> Tensor:
     error = input - target
     slope = F.hardtanh(error, -delta, delta)
     return _reduced(slope * (error - slope / 2), reduction)
+
+
+@replaces("smooth_l1_loss", when=_are_batched_apart)
+def _smooth_l1_loss(input: Tensor, target: Tensor, reduction: int = 1, beta: float = 1.0) -> Tensor:
+    if beta == 0:
+        return _reduced((input - target).abs(), reduction)
+    return _huber_loss(input, target, reduction, beta) / beta
+
+
+looks_inside(F.smooth_l1_loss, when=_are_batched_apart)
+looks_inside(
+    F.mse_loss, F.huber_loss, when=lambda xs: in_forward_mode(xs) or _are_batched_apart(xs)
+)
 
 
 @differentiates("hinge_embedding_loss", when=in_forward_mode)

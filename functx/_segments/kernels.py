@@ -9,22 +9,35 @@ from functx._segments.segments import Segments
 from functx._torch.questions import is_plain
 
 _LARGE = 2**16  # elements
-_LONG_ROW = 16  # From this length on, torch's kernels take a row at a time.
+LONG_ROW = 16  # From this length on, torch's kernels take a row at a time.
 _PARTS = 16  # torch gives a row to one thread, so a long vector is taken as this many.
+_BLOCK = 2**17  # elements, which stay in the cache
 _PAIRS = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
 def scatter(x: Tensor, segments: Segments, how: str = "sum", start: float = 0) -> Tensor:
     """`segments.scatter`."""
     if segments.by_rules and x.numel() >= _LARGE and _is_table(x, segments):
-        if x.ndim == 1 and how == "sum" and 8 * _PARTS * segments.size <= len(x):
-            return _by_parts(x, segments)
         width = x.numel() // len(x)
-        if 1 < width < _LONG_ROW and segments.size <= len(x) and x.is_contiguous():
+        if 1 < width < LONG_ROW and segments.size <= len(x) and x.is_contiguous():
             return _by_columns(x, segments, how, start)
-        if how == "sum" and width >= _LONG_ROW and _suits_sorting(x, segments):
+        if how == "sum" and width >= LONG_ROW and _suits_sorting(x, segments):
             return _by_sorting(x, segments.ids, segments.size)
     return segments.scatter(x, how, start)
+
+
+def sum_in_blocks(x: Tensor, segments: Segments, dtype: torch.dtype) -> Tensor:
+    """The sums, taken in the wider `dtype`, to which one block of `x` is converted at a time."""
+    ids, size, dim = segments[:3]
+    width = max(x.numel() // x.shape[dim], 1)
+    if ids.ndim == 1 and 1 < width < LONG_ROW and dim < x.ndim - 1:  # as in `_by_columns`
+        columns = sum_in_blocks(x.movedim(dim, -1), segments._replace(dim=x.ndim - 1), dtype)
+        return columns.movedim(-1, dim).clone(memory_format=torch.contiguous_format)
+    step = min(max(_BLOCK // width, 1), x.shape[dim])
+    total, wide = (x.new_zeros(segments.shape(x, n), dtype=dtype) for n in (size, step))
+    for block, own in zip(x.split(step, dim), ids.split(step, min(dim, ids.ndim - 1)), strict=True):
+        segments._replace(ids=own).add_to(total, wide.narrow(dim, 0, block.shape[dim]).copy_(block))
+    return total.to(x.dtype)
 
 
 def gather(y: Tensor, segments: Segments) -> Tensor:
@@ -48,14 +61,6 @@ def _is_table(x: Tensor, segments: Segments) -> bool:
 def _in_parts(vector: Tensor) -> tuple[Tensor, Tensor]:
     even = len(vector) // _PARTS * _PARTS
     return vector[:even].view(_PARTS, -1), vector[even:]
-
-
-def _by_parts(x: Tensor, segments: Segments) -> Tensor:
-    """The parts do not depend on the number of threads, and so neither does the rounding."""
-    (ids, last_ids), (rows, rest) = _in_parts(segments.ids), _in_parts(x)
-    parts = segments._replace(ids=ids, dim=1).scatter(rows)
-    last = segments._replace(ids=last_ids).scatter(rest)
-    return torch.cat([parts, last[None]]).sum(0, dtype=x.dtype)
 
 
 def _by_columns(x: Tensor, segments: Segments, how: str, start: float) -> Tensor:

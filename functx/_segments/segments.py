@@ -41,6 +41,14 @@ class Segments(NamedTuple):
             self.checked()
             raise
 
+    def add_to(self, total: Tensor, x: Tensor) -> None:
+        """`total += scatter(x)`."""
+        try:
+            total.scatter_add_(self.dim, self.expanded(x), x)
+        except (RuntimeError, IndexError):
+            self.checked()
+            raise
+
     def checked(self, unless: Tensor | None = None) -> Tensor:
         """`ids`, if all are in range, apart from those that `unless` marks."""
         bad = (self.ids < 0) | (self.ids >= self.size)

@@ -365,7 +365,7 @@ def test_max_keeps_signed_zeros_and_nans(copies):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.bool], ids=str)
 @pytest.mark.parametrize("reduce", ["sum", "max", "min", "argmax"])
-def test_a_long_vector_is_reduced_in_parts(reduce, dtype):
+def test_a_long_strided_vector(reduce, dtype):
     x, ids = torch.randint(100, (2**17 + 6,)).to(dtype)[::2], torch.randint(5, (2**16 + 3,)) * 2
     if dtype.is_floating_point:
         x[[0, 1, -1]], ids[[0, 1, -1]] = torch.tensor([INF, -INF, NAN]), torch.tensor([0, 2, 4])

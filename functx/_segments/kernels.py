@@ -11,7 +11,7 @@ from functx._torch.questions import is_plain
 _LARGE = 2**16  # elements
 LONG_ROW = 16  # From this length on, torch's kernels take a row at a time.
 _PARTS = 16  # torch gives a row to one thread, so a long vector is taken as this many.
-_BLOCK = 2**17  # elements, which stay in the cache
+_BLOCK = 2**19  # elements, which stay in the cache
 _PAIRS = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
@@ -27,17 +27,22 @@ def scatter(x: Tensor, segments: Segments, how: str = "sum", start: float = 0) -
 
 
 def sum_in_blocks(x: Tensor, segments: Segments, dtype: torch.dtype) -> Tensor:
-    """The sums, taken in the wider `dtype`, to which one block of `x` is converted at a time."""
+    """The sums, in the wider `dtype`, to which one block of `x` is converted at a time."""
     ids, size, dim = segments[:3]
     width = max(x.numel() // x.shape[dim], 1)
     if ids.ndim == 1 and 1 < width < LONG_ROW and dim < x.ndim - 1:  # as in `_by_columns`
         columns = sum_in_blocks(x.movedim(dim, -1), segments._replace(dim=x.ndim - 1), dtype)
-        return columns.movedim(-1, dim).clone(memory_format=torch.contiguous_format)
+        return columns.movedim(-1, dim)
+    if x.ndim == 1 and len(x) >= max(8 * _PARTS * size, _LARGE):
+        (ids, last_ids), (rows, rest) = _in_parts(ids), _in_parts(x)
+        total = sum_in_blocks(rows, segments._replace(ids=ids, dim=1), dtype).sum(0)
+        segments._replace(ids=last_ids).add_to(total, rest.to(dtype))
+        return total
     step = min(max(_BLOCK // width, 1), x.shape[dim])
     total, wide = (x.new_zeros(segments.shape(x, n), dtype=dtype) for n in (size, step))
     for block, own in zip(x.split(step, dim), ids.split(step, min(dim, ids.ndim - 1)), strict=True):
         segments._replace(ids=own).add_to(total, wide.narrow(dim, 0, block.shape[dim]).copy_(block))
-    return total.to(x.dtype)
+    return total
 
 
 def gather(y: Tensor, segments: Segments) -> Tensor:

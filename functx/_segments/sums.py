@@ -70,7 +70,8 @@ def _sum_by_rule(x: Tensor, segments: Segments) -> Tensor:
     if not _needs_doubles(x, segments):
         return kernels.scatter(x, segments)
     if x.is_cpu and is_plain(x):
-        return kernels.sum_in_blocks(x, segments, _DOUBLES[x.dtype])
+        total = kernels.sum_in_blocks(x, segments, _DOUBLES[x.dtype])
+        return total.to(x.dtype, memory_format=torch.contiguous_format)
     return _in_doubles(Segments.scatter, x, segments)
 
 

@@ -170,10 +170,10 @@ def test_the_backward_pass_is_shared_among_threads():
 
 @pytest.mark.parametrize("extra", [0, 5])
 def test_a_long_vector_is_summed_in_blocks_that_threads_do_not_change(extra):
-    ids, weights = torch.randint(7, (2**17 + extra,)), torch.randn(2**17 + extra)
+    ids, weights = torch.randint(7, (2**20 + extra,)), torch.randn(2**20 + extra)
     with operators_run() as ran:
         got = bincount(ids, weights, length=8)
-    assert ran["scatter_add_"] == (2 if extra else 1)
+    assert ran["scatter_add_"] == 3 and "sum" in ran
     assert_close(got, torch.bincount(ids, weights.double(), 8).float())
     assert_close(bincount(ids), torch.bincount(ids))
     torch.set_num_threads(3)

@@ -3,15 +3,20 @@
 import ctypes
 import mmap
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from functx._torch.questions import examples_of
+from functx._torch.intercepting import intercepting
+from functx._torch.operators import Operator
+from functx._torch.questions import examples_of, is_plain
 from functx._torch.running import is_traced
 
 _HUGE_PAGE = 2**21
+_RECYCLED = 2**25  # glibc reuses the pages of smaller allocations.
 
 
 @cache
@@ -47,6 +52,22 @@ def on_huge_pages(fresh: Tensor) -> Tensor:
         start = ctypes.c_void_p(fresh.data_ptr() + skipped)
         ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
     return fresh
+
+
+def products_on_huge_pages(
+    needed: int, per_example: Sequence[Tensor]
+) -> AbstractContextManager[None]:
+    """The same for torch's own matrix products in the block, if it makes `needed` bytes or more."""
+    if is_traced() or not per_example[0].is_cpu or needed * examples_of(*per_example) < _RECYCLED:
+        return nullcontext()
+    return intercepting(_into_huge_pages)
+
+
+def _into_huge_pages(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if op in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default) and all(map(is_plain, args)):
+        result = args[0].new_empty((*args[0].shape[:-1], args[1].shape[-1]))
+        return op.overloadpacket.out(*args, out=on_huge_pages(result))
+    return op(*args, **kwargs)
 
 
 def check_fits(

@@ -9,11 +9,13 @@ as -0.0, so the mark follows every view and needs no memory.
 This runs each operator several times. Take the ordinary product first, and ask `is_spoiled`.
 """
 
+import cmath
 import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import reduce
 from typing import Any, TypeVar
 
 import torch
@@ -24,7 +26,7 @@ from functx._torch.graph import made_since, nodes_below, nodes_so_far
 from functx._torch.hooks import intercept_this_step
 from functx._torch.intercepting import handlers, intercepting
 from functx._torch.operators import Operator, name_of, pure_form_of, written_arguments
-from functx._torch.running import in_forward_ad, outside_transforms
+from functx._torch.running import in_forward_ad, is_functionalized, outside_transforms
 from functx._torch.wrappers import layers, whole_batch
 
 _T = TypeVar("_T")
@@ -47,10 +49,16 @@ def is_spoiled(products: Sequence[Tensor]) -> bool:
 
     One seed's product tells for all: a slope that makes NaN of a 0 makes nothing else finite.
     """
-    wholes = [whole_batch(x) for x in products]
+    # Not `whole_batch`, whose order of dims a sum does not need, at a tenth of a small Jacobian.
+    unwrap = whole_batch if is_functionalized() else torch.func.debug_unwrap
+    wholes = [unwrap(x) for x in products]
     with outside_transforms():
-        totals = [x.sum(dtype=accumulation_dtype(x.dtype)) for x in wholes]
-        return not math.isfinite(abs(sum([x.to(totals[0].device) for x in totals[1:]], totals[0])))
+        totals = [x.detach().sum(dtype=accumulation_dtype(x.dtype)) for x in wholes]
+        return bool(totals) and not cmath.isfinite(reduce(_add, totals).item())
+
+
+def _add(a: Tensor, b: Tensor) -> Tensor:
+    return a + b.to(a.device)
 
 
 def with_structural_zeros(

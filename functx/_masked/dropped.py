@@ -17,6 +17,7 @@ from functx._torch.questions import can_read_values
 from functx._torch.wrappers import is_recorded
 
 Positions = Sequence[Tensor | None]
+_FEW = 2**8  # entries, which take less time to sum than to slice
 
 
 def kept_and_totals(products: Sequence[Tensor], kept: Positions) -> list[Tensor]:
@@ -29,19 +30,16 @@ def kept_and_totals(products: Sequence[Tensor], kept: Positions) -> list[Tensor]
     return [take(*pair) for pair in pairs] + [x.detach().sum(dtype=torch.float32) for x in cut]
 
 
-def mended(
-    found: list[Tensor], again: Callable[[], list[Tensor]], start: int, outputs: Sequence[Tensor]
-) -> list[Tensor]:
+def mended(found: list[Tensor], again: Callable[[], list[Tensor]], start: int) -> list[Tensor]:
     """`found`, unless they or their derivatives may meet 0 × NaN.
 
     Args:
         found: What `kept_and_totals` gave, stacked over the seeds.
         again: Gives the same with structural zeros.
         start: `nodes_so_far()` before the run of `f` that `again` differentiates.
-        outputs: Any outputs of `f` whose NaN, behind a pruned head, may reach derivatives alone.
     """
-    nans = [y.detach().sum().clamp(-1, 1) for y in outputs if is_recorded(y)]
-    if not (can_read_values(*found) and is_spoiled([x[:1] for x in found] + nans)):
+    firsts = [x[:1] if x.numel() > _FEW else x for x in found]
+    if not (can_read_values(*found) and is_spoiled(firsts)):
         return found
     log_slow_path("a Jacobian is taken again, as its products meet a NaN or an infinite slope")
     found = [x + 0.0 for x in again()]  # which leaves no -0.0

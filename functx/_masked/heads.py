@@ -27,7 +27,7 @@ from functx._torch.graph import (
     results_of,
     saved,
 )
-from functx._torch.kinds import ACTIVATIONS, ARITHMETIC
+from functx._torch.kinds import ACTIVATIONS, ARITHMETIC, PRODUCTS
 from functx._torch.questions import is_plain
 from functx._torch.running import is_traced
 
@@ -81,15 +81,17 @@ def head_below(node: Node | None, steps: int = _MOST_STEPS) -> Node | None:
     """A head from which `node` comes by elementwise steps and rearrangements, if any."""
     if node is None or steps == 0:
         return None
-    operation, edges = operation_of(node), _edges(node)
-    if product := matrix_product(node):
-        needed = {product.first: product.right, product.first + 1: product.left}
+    operation = operation_of(node)
+    edges = {at: source for at, (source, _) in enumerate(node.next_functions) if source is not None}
+    if operation in PRODUCTS:
+        first, left, right = PRODUCTS[operation]
+        needed = {first: right, first + 1: left}
         ordinary = (_is_ordinary(saved(node, name)) for at, name in needed.items() if at in edges)
         return node if result_shape(node)[-1] >= MIN_WIDTH and all(ordinary) else None
     followed = operation in _ELEMENTWISE or operation in _MOVES or is_reshape(node)
     if not (followed and results_of(node)[0].dtype.is_floating_point):
         return None
-    heads = (head_below(edge.node, (steps - 1) // len(edges)) for edge in edges.values())
+    heads = (head_below(source, (steps - 1) // len(edges)) for source in edges.values())
     return next(filter(None, heads), None)
 
 

@@ -135,7 +135,7 @@ def _by_rows(f: Restricted, args: tuple[Any, ...], chunking: Chunking) -> Tree:
         found = uncompiled(stacked_rows)(*job, chunking)
     if start is not None and can_read_values():
         again = partial(stacked_rows, *job, chunking, structural=True)
-        found = uncompiled(mended)(found, again, start, call.outputs)
+        found = uncompiled(mended)(found, again, start)
     elif f.drops_entries:
         found = refusing_nan(found, call.outputs, rows)
     by_input = [_split(stacked, shapes) for stacked in found[: len(columns)]]
@@ -157,7 +157,7 @@ def _by_columns(f: Restricted, args: tuple[Any, ...], chunking: Chunking) -> Tre
     if can_read_values():
         structural = with_structural_zeros(column, primals)
         again = partial(stacked_products, structural, seeds, count, chunking)
-        found = uncompiled(mended)(found, again, nodes_so_far(), [])
+        found = uncompiled(mended)(found, again, nodes_so_far())
     elif f.drops_entries:
         found = refusing_nan(found, last["outputs"], [choice.positions for choice in f.outputs])
     blocks = [

@@ -4,22 +4,25 @@ Under `vmap`, `jacrev` gives every example unit vectors of its own. With shared 
 pass runs once for the batch, until it meets a value that differs between examples.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import Node
 
 from functx._core.log import log_slow_path
-from functx._core.products import Chunking, pull_back, stacked_products
+from functx._core.memory import products_on_huge_pages
+from functx._core.products import Chunking, pull_back, stacked_products, unit_vectors
 from functx._core.zeros import with_structural_zeros
 from functx._masked.dropped import kept_and_totals
 from functx._masked.heads import MIN_WIDTH, Start, head_below, starts_below
 from functx._torch.graph import leaf_of, nodes_below, operation_of
 from functx._torch.kinds import OUT_OF_PLACE
-from functx._torch.wrappers import batch_levels
+from functx._torch.questions import can_read_values
+from functx._torch.wrappers import batch_levels, is_recorded
 
 
 def stacked_rows(
@@ -33,7 +36,7 @@ def stacked_rows(
 ) -> list[Tensor]:
     """For each input, its `columns` of the gradient of each of the outputs' `rows`, stacked.
 
-    The totals of `kept_and_totals` follow.
+    Totals follow, in which `mended` looks for a NaN.
 
     Args:
         outputs: One end of the graph, as it was inside `vjp`.
@@ -47,12 +50,36 @@ def stacked_rows(
     pruned = [
         not structural and _may_prune(*own, hooked) for own in zip(outputs, rows, strict=True)
     ]
+    roots: list[Any] = []
+    if any(pruned):
+        seeds, count = _seeds_below_heads(outputs, rows, pruned, roots)
+    else:
+        (seeds, count), roots = unit_vectors(outputs, rows, shared=True), outputs
+        _limit_sharing(outputs, [y.grad_fn for y in outputs])
+
+    def row(cotangents: list[Tensor]) -> list[Tensor]:
+        gradients = pull_back(roots, inputs, cotangents, torch.is_grad_enabled())
+        return kept_and_totals(gradients, columns)
+
+    product = with_structural_zeros(row, outputs) if structural else row
+    size = min(count, chunking.size or count) * sum([x.numel() * x.itemsize for x in inputs])
+    with products_on_huge_pages(size, outputs):
+        found = stacked_products(product, seeds, count, chunking, vectorize=chunking.size != 1)
+    # Pruning keeps a NaN among the outputs from the rows, but not from their derivatives.
+    watched = [y for y, own in zip(outputs, pruned, strict=True) if own and can_read_values()]
+    differentiated = watched and any(map(is_recorded, found))
+    return found + [y.detach().sum().clamp(-1, 1) for y in watched if differentiated]
+
+
+def _seeds_below_heads(
+    outputs: list[Tensor], rows: list[Tensor | None], pruned: list[bool], roots: list[Any]
+) -> tuple[Callable[[slice], list[Tensor]], int]:
+    """Like `unit_vectors`. The first chunk puts what they are cotangents of into `roots`."""
     positions = [
         torch.arange(y.numel(), device=y.device) if own is None else own.flatten()
         for y, own in zip(outputs, rows, strict=True)
     ]
     *firsts, count = accumulate([len(own) for own in positions], initial=0)
-    roots: list[Tensor | GradientEdge] = []
 
     def seeds(chunk: slice) -> list[Tensor]:
         starts: list[Start] = []
@@ -69,12 +96,7 @@ def stacked_rows(
             _limit_sharing(outputs, [start.node for start in starts])
         return [start.dense() for start in starts]
 
-    def row(cotangents: list[Tensor]) -> list[Tensor]:
-        gradients = pull_back(roots, inputs, cotangents, torch.is_grad_enabled())
-        return kept_and_totals(gradients, columns)
-
-    product = with_structural_zeros(row, outputs) if structural else row
-    return stacked_products(product, seeds, count, chunking, vectorize=chunking.size != 1)
+    return seeds, count
 
 
 def _may_prune(y: Tensor, rows: Tensor | None, hooked: bool) -> bool:
@@ -91,10 +113,9 @@ def _may_prune(y: Tensor, rows: Tensor | None, hooked: bool) -> bool:
 def _limit_sharing(outputs: Sequence[Tensor], roots: Sequence[Node | None]) -> None:
     """Have each example's cotangent copied out before the first step that may not share one."""
     batched = [y for y in outputs if batch_levels(y)]
-    levels = {level for y in batched for level in batch_levels(y)}
 
     def of_each_example(cotangent: Tensor | None) -> Tensor | None:
-        if cotangent is None or levels <= batch_levels(cotangent):
+        if cotangent is None or all(batch_levels(y) <= batch_levels(cotangent) for y in batched):
             return cotangent
         zero = sum([y.new_zeros((), device=cotangent.device) for y in batched])
         return cotangent - zero.to(cotangent.dtype)  # type: ignore[union-attr]

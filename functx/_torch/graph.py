@@ -64,7 +64,11 @@ def running_node() -> Any:
 
 def operation_of(node: Node) -> str:
     """`Mul` for `MulBackward0`. The node of a custom Function keeps its whole name."""
-    name = node.name()
+    return _operation_named(node.name())
+
+
+@cache
+def _operation_named(name: str) -> str:
     return name[:-1].removesuffix("Backward") if name[-1].isdigit() else name
 
 

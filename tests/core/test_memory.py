@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from functx import params_of, per_sample_jacrev, segment_reduce, unfold, unique
+from functx import masked_jacrev, params_of, per_sample_jacrev, segment_reduce, unfold, unique
 from functx._core import memory
 
 
@@ -33,12 +33,23 @@ def flat_jacobian():
     return per_sample_jacrev(layer, flat=True)(params_of(layer), torch.ones(2**10, 2**14))
 
 
+def rows_of_a_jacobian():
+    w = torch.randn(2**7, 2**9, requires_grad=True)
+    xs = torch.randn(2**8, 2**9) / 30
+    got = torch.vmap(masked_jacrev(lambda x: (x @ w.T).sin().cumsum(0)))(xs)
+    torch.testing.assert_close(got[-1, 0], (w[0] @ xs[-1]).cos() * w[0])
+    assert got.requires_grad
+    return got
+
+
 def small_patches():
     return unfold(torch.ones(2**23, requires_grad=True), 0, 2)
 
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux")
-@pytest.mark.parametrize("result", [inverse, segment_gradient, flat_jacobian, small_patches])
+@pytest.mark.parametrize(
+    "result", [inverse, segment_gradient, flat_jacobian, rows_of_a_jacobian, small_patches]
+)
 def test_large_result_is_marked_for_huge_pages(result):
     x = result()
     regions = re.findall(

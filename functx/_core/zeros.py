@@ -35,13 +35,14 @@ _T = TypeVar("_T")
 _MARKED: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 # Each entry of the result is a sum of products, with a factor from each operand.
-_PRODUCTS = {
+_SUMS_OF_PRODUCTS = {
     f"aten::{name}"
     for name in """
-        addmm bmm convolution convolution_backward div dot mm mul mv native_batch_norm_backward
+        addmm bmm convolution convolution_backward dot mm mv native_batch_norm_backward
         native_group_norm_backward native_layer_norm_backward
     """.split()  # noqa: SIM905
 }
+_PRODUCTS = {"aten::div", "aten::mul", *_SUMS_OF_PRODUCTS}
 
 
 def is_spoiled(products: Sequence[Tensor]) -> bool:
@@ -121,28 +122,40 @@ def _as_seed(x: Tensor) -> Tensor:
 
 def _marking(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run `op`, and mark its results if an operand comes from a seed."""
+    operands, written = _inexact_tensors(args), written_arguments(op)
+    is_real_view = op.is_view and not any(x.is_complex() for x in operands)
+    if is_real_view or torch.Tag.inplace_view in op.tags or not any(map(_is_marked, operands)):
+        return op(*args, **kwargs)
+    pure, facts = pure_form_of(op) if written else op, []
+    if pure and not (op.is_view or torch.Tag.nondeterministic_seeded in op.tags):
+        facts = _foreseen(pure, args, {k: x for k, x in kwargs.items() if k not in written})
+    result = op(*args, **kwargs)
+    results = _inexact_tensors([result])
+    for y in results:
+        _mark(y)
+    for y, (live, mended) in zip(results, facts, strict=False):
+        if mended is not None:
+            _mark(y.copy_(torch.where(y.isnan(), mended, y)))
+        y.masked_fill_(~live & (y.isnan() | (y == 0)), 0.0)
+    return result
+
+
+def _foreseen(
+    op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[tuple[Tensor, Tensor | None]]:
+    """For each result, where it is live, and what to put for a NaN that only dead terms cause."""
+    name = name_of(op)
+    divides = name == "aten::div" and _is_inexact_tensor(args[0]) and isinstance(args[1], Tensor)
+    if divides and not is_inexact(args[1].dtype):  # A count may be 0 too.
+        args = args[0], args[1].to(args[0].dtype)
     operands = _inexact_tensors(args)
-    if not any(map(_is_marked, operands)) or torch.Tag.inplace_view in op.tags:
-        return op(*args, **kwargs)
-    written = written_arguments(op)
-    pure = pure_form_of(op) if written else op
-    if op.is_view and not any(x.is_complex() for x in operands):
-        return op(*args, **kwargs)
-    if op.is_view or pure is None or torch.Tag.nondeterministic_seeded in op.tags:
-        result = op(*args, **kwargs)
-        for y in _inexact_tensors([result]):
-            _mark(y)
-        return result
 
     def on(stand_ins: list[Tensor]) -> list[Tensor]:
-        options = {name: value for name, value in kwargs.items() if name not in written}
-        return _inexact_tensors([pure(*_replaced(args, iter(stand_ins)), **options)])
+        return _inexact_tensors([op(*_replaced(args, iter(stand_ins)), **kwargs)])
 
-    name = name_of(pure)
-    bad = [
-        ~x.isfinite() | (x == 0) if name == "aten::div" and at == 1 else ~x.isfinite()
-        for at, x in enumerate(operands)
-    ]
+    bad = [~x.isfinite() for x in operands]
+    if divides:
+        bad[1] |= operands[1] == 0
     tame = [x.masked_fill(own, 0.5) for x, own in zip(operands, bad, strict=True)]
     # A NaN at the live entries, among finite factors, shows all that they reach.
     traced = [
@@ -150,21 +163,17 @@ def _marking(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         for x, finite in zip(operands, tame, strict=True)
     ]
     live = [y != 0 for y in on(traced)]
-    mended: list[Tensor | None] = [None] * len(live)
-    if name in _PRODUCTS and (sum(map(_is_marked, operands)) > 1 or any(own.any() for own in bad)):
-        # A sum whose live terms have no bad factor stays the same when those factors change.
-        probes = [_probe(x, at) for at, x in enumerate(operands)]
-        changed = [torch.where(own, x * _large(x), x) for x, own in zip(probes, bad, strict=True)]
-        for at, (y, other, value) in enumerate(zip(on(probes), on(changed), on(tame), strict=True)):
-            live[at] &= y != 0
-            mended[at] = torch.where((y == other) & y.isfinite(), value, math.nan)
-    result = op(*args, **kwargs)
-    for y, own, spare in zip(_inexact_tensors([result]), live, mended, strict=True):
-        if spare is not None:
-            y.copy_(torch.where(y.isnan(), spare, y))
-        _mark(y)
-        y.masked_fill_(~own & (y.isnan() | (y == 0)), 0.0)
-    return result
+    if name in _PRODUCTS and sum(map(_is_marked, operands)) > 1:  # One dead factor is enough.
+        live = [own & (y != 0) for own, y in zip(live, on(_probes(operands)), strict=True)]
+    if not (name in _SUMS_OF_PRODUCTS and any(own.any() for own in bad)):
+        return [(own, None) for own in live]
+    # A sum whose live terms have no bad factor stays the same when those factors change.
+    probes = _probes(operands)
+    changed = [torch.where(own, x * _large(x), x) for x, own in zip(probes, bad, strict=True)]
+    return [
+        (own, torch.where((y == other) & y.isfinite(), value, math.nan))
+        for own, y, other, value in zip(live, on(probes), on(changed), on(tame), strict=True)
+    ]
 
 
 def _mark(y: Tensor) -> None:
@@ -184,11 +193,14 @@ def _at_live(x: Tensor, value: float | Tensor) -> Tensor:
     return torch.where(live, value, torch.zeros_like(x))
 
 
-def _probe(x: Tensor, at: int) -> Tensor:
-    """Positive numbers that are unlikely to cancel, in the place of all live entries of `x`."""
-    ramp = torch.linspace(0.5, 1, x.numel(), device=x.device, dtype=torch.float32) / (at + 1)
-    ramp = torch.empty_like(x).copy_(ramp.view(x.shape))
-    return _at_live(x, ramp) if _is_marked(x) else ramp
+def _probes(operands: list[Tensor]) -> list[Tensor]:
+    """Positive numbers that are unlikely to cancel, in the place of all but the dead entries."""
+    probes = []
+    for at, x in enumerate(operands, 1):
+        ramp = torch.linspace(0.5, 1, x.numel(), device=x.device, dtype=torch.float32) / at
+        ramp = torch.empty_like(x).copy_(ramp.view(x.shape))
+        probes.append(_at_live(x, ramp) if _is_marked(x) else ramp)
+    return probes
 
 
 def _large(x: Tensor) -> float:

@@ -144,6 +144,24 @@ def test_a_zero_that_no_mask_made_absorbs_nothing(masked, f):
 
 
 @BOTH
+@pytest.mark.parametrize(
+    "f",
+    [
+        torch.sqrt,
+        lambda x: x.log() * x.sqrt(),
+        lambda x: x.sqrt() / x.log(),
+        lambda x: x.sqrt()[None] @ x.log().outer(x.sqrt()),
+        lambda x: F.layer_norm(x.sqrt(), (3,), x.log(), x),
+    ],
+)
+def test_what_is_undefined_stays_so(masked, f):
+    first, x = masked(lambda x: f(x).flatten(), (0,), input_mask=(0,)), double([-1, 4, 2])
+    assert first(x).isnan()
+    for outer in (grad, jacfwd, masked):
+        assert outer(first)(x)[0].isnan()
+
+
+@BOTH
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_one_nan_among_many_terms(masked, dtype):
     data = torch.full((3000, 2), 2.0**-6, dtype=dtype)

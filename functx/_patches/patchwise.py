@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,11 +13,11 @@ from functx._core.checks import TensorLike, as_tensor, check_callable, describe,
 from functx._core.chunking import check_chunk_size, chunked
 from functx._core.dtypes import is_inexact
 from functx._patches.canvas import Canvas
-from functx._patches.convolutions import convolve_as_autocast, convolve_by_onednn, suits_onednn
 from functx._patches.geometry import Axis, Ints, as_list, axes_of, check_mode, per_dim
 from functx._patches.resolution import Resolutions, Scale, tiled_dims
 from functx._patches.seams import check_halos
 from functx._patches.tiling import Box, Run, Windows, chunks_of, runs_along
+from functx._patches.volumes import convolve_by_onednn, suits_onednn
 from functx._patches.windows import check_window
 from functx._portable import transformable
 from functx._torch.calls import Calls
@@ -183,8 +182,7 @@ def _on_windows(f: Callable[[Tensor], Any], windows: Tensor, direct: bool) -> py
         with Calls(convolve_by_onednn):
             return _on_windows(transformable(f), windows, direct=True)
     try:
-        with Calls(convolve_as_autocast) if torch.is_autocast_enabled("cpu") else nullcontext():
-            leaves = list(torch.vmap(transformable(on_window), randomness="different")(windows))
+        leaves = list(torch.vmap(transformable(on_window), randomness="different")(windows))
     except (RuntimeError, ValueError) as error:
         error.add_note("patchwise ran f under vmap; chunk_size=1 calls it directly on each tile")
         raise

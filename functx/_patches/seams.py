@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.devices import product_eps
 from functx._core.dtypes import is_inexact
 from functx._core.guards import checked
-from functx._core.modes import is_autocast
+from functx._core.rounding import tolerance
 from functx._patches.canvas import Canvas
 from functx._patches.geometry import Axis
 from functx._patches.padding import take
@@ -95,7 +94,6 @@ def _change(f: Evaluate, wide: Tensor, wanted: list[Tensor], careful: bool) -> T
     """How far `f(wide)` is from `wanted`, or 0 if rounding explains that."""
     got = f(wide.clone())
     dtypes = [y.dtype for y in [wide, *got] if is_inexact(y.dtype)]
-    dtypes += [torch.get_autocast_dtype(wide.device.type)] if is_autocast(wide.device) else []
 
     def note_dtype(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         y = func(*args, **kwargs)
@@ -130,7 +128,7 @@ def _relative(got: list[Tensor], wanted: list[Tensor]) -> Tensor:
 @while_tracing  # The compiler cannot trace torch's settings of precision.
 def _tolerance(dtypes: list[torch.dtype], device: torch.device) -> float:
     """Kernels are chosen by shape, and so may round differently on the two windows."""
-    return max([product_eps(dtype, device) for dtype in dtypes]) ** (2 / 3)
+    return max([tolerance(dtype, device) for dtype in dtypes])
 
 
 def _middle(x: Tensor, axes: Sequence[Axis], extents: Sequence[int]) -> Tensor:

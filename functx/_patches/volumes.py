@@ -1,4 +1,4 @@
-"""Keeping the convolutions of a window on the kernel, and in the type, that `f(x)` would get.
+"""Keeping the convolutions of a single 3-D window on the kernel that a batch of them gets.
 
 torch gives oneDNN a batch of one only if it is large, but leaves the last dim of a volume out of
 that size. Its other kernel copies the input 27 times for a 3×3×3 filter, and takes up to five times
@@ -10,25 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.modes import is_autocast
 from functx._torch.questions import is_plain, only_autograd
 
 _LARGE = 20480  # torch's own limit, in elements
-_CONVOLUTIONS = [getattr(torch, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in "123"]
-
-
-def convolve_as_autocast(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Make a call. `vmap` turns a convolution into an operator that CPU autocast lacks."""
-
-    def narrowed(x: Any) -> Any:
-        eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
-        if eligible and is_autocast(x.device):
-            return x.to(torch.get_autocast_dtype(x.device.type))
-        return x
-
-    if func not in _CONVOLUTIONS:
-        return func(*args, **kwargs)
-    return func(*[narrowed(x) for x in args], **{key: narrowed(x) for key, x in kwargs.items()})
 
 
 def suits_onednn(x: Tensor) -> bool:

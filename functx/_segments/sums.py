@@ -49,7 +49,7 @@ def _needs_doubles(x: Tensor, segments: Segments) -> bool:
         return False
     if not can_read_values(x, segments.ids):
         return _widest_float(x.device) == torch.float64
-    if segments.length() <= _LONG:
+    if x.is_cpu and segments.length() <= _LONG:  # Elsewhere, the kernels do not depend on sizes.
         return False
     width = x.numel() // max(x.shape[segments.dim], 1) if segments.ids.ndim == 1 else 1
     counting_pays = width >= kernels.LONG_ROW or widest_float(x.device) != torch.float64

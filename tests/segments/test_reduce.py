@@ -280,14 +280,15 @@ def test_a_compiled_call_keeps_the_paths_that_depend_on_values(reduce, shape, ke
         return y, torch.autograd.grad(y.sin().sum(), x)
 
     torch.compiler.reset()
-    f, ids = pair(reduce, 4)[0], torch.arange(shape[0]) % 4
+    size = 64 if reduce == "sum" else 4  # Longer segments would be summed in float64.
+    f, ids = pair(reduce, size)[0], torch.arange(shape[0]) % size
     compiled = torch.compile(f, fullgraph=True, backend="aot_eager")
     for x in (torch.randn(shape).round().mul(50), torch.randn(shape)):
         assert_close(step(compiled, x), step(f, x))
     with operators_run() as ran:
         step(compiled, x)
     assert kernel in ran
-    for bad in (-1, 4):
+    for bad in (-1, size):
         with pytest.raises(IndexError, match=f"id {bad},"):
             compiled(x, ids.index_fill(0, torch.tensor(1), bad))
 

@@ -1,5 +1,6 @@
 """Running one call of torch's API by its rule, if it has one."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,14 +12,12 @@ from functx._portable.autocasting import as_autocast, is_cast
 from functx._portable.custom_functions import apply_custom_function, refuse_dropped_jvp
 from functx._portable.custom_operators import call_operator
 from functx._portable.numbers import moves_a_number, places_of_numbers, run_with_moving_number
-from functx._portable.rules import BODIES, RULES, Rule
+from functx._portable.rules import BODIES, RULES, SPARSE_RULES, Rule
 from functx._torch.autocast import is_any_autocast
 from functx._torch.functions import apply_function
 from functx._torch.operators import OPERATOR_TYPES
 from functx._torch.running import in_transform
 from functx._torch.signatures import bind
-
-_OTHERS = {Tensor.norm, apply_function}
 
 
 def apply_rules(
@@ -29,15 +28,18 @@ def apply_rules(
         refuse_dropped_jvp()
         if getattr(func, "__name__", None) == "unflatten":
             func = torch.unflatten  # It cannot trace the method under a mode.
+    elif not (kwargs or has_rules(func)):
+        return func(*args)
     elif moves_a_number(func, args, kwargs):
         return run_with_moving_number(mode, func, args, kwargs)
     if is_any_autocast() and in_transform():
         args, kwargs = as_autocast(func, args, kwargs)
-    if func in RULES and kwargs.get("out") is None:  # `out=` has no derivative.
-        rule: Rule | None = RULES[func]
+    is_sparse = func in SPARSE_RULES and not _are_dense(args, kwargs)
+    if (is_sparse or func in RULES) and kwargs.get("out") is None:  # `out=` has no derivative.
+        rule: Rule | None = SPARSE_RULES[func] if is_sparse else RULES[func]
         tensors = _tensors_in(args, kwargs)
         while rule is not None:
-            if rule.when(tensors) and (rule.sparse or all(_is_dense(x) for x in tensors)):
+            if rule.when(tensors) and (is_sparse or _are_dense(args, kwargs)):
                 ordered, named = bind(rule.signature, args, kwargs)
                 if rule.only is None or rule.only(*ordered, **named):
                     return rule.run(func, *ordered, **named)
@@ -56,9 +58,11 @@ def apply_rules(
     return func(*args, **kwargs)
 
 
+@lru_cache(maxsize=4096)
 def has_rules(func: Any) -> bool:
     """False only if, uncompiled and without keywords, `apply_rules` would just call `func`."""
-    if func in RULES or func in BODIES or func in _OTHERS or type(func) in OPERATOR_TYPES:
+    tables = (RULES, SPARSE_RULES, BODIES, (Tensor.norm, apply_function))
+    if type(func) in OPERATOR_TYPES or any(func in table for table in tables):
         return True
     return is_cast(func) or any(isinstance(place, int) for place in places_of_numbers(func))
 
@@ -67,5 +71,8 @@ def _tensors_in(args: tuple[Any, ...], kwargs: Any) -> list[Tensor]:
     return [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
 
 
-def _is_dense(x: Tensor) -> bool:
-    return x.layout == torch.strided and not x.is_nested
+def _are_dense(args: tuple[Any, ...], kwargs: Any) -> bool:
+    for x in (*args, *kwargs.values()) if kwargs else args:  # A generator takes twice as long.
+        if isinstance(x, Tensor) and (x.layout != torch.strided or x.is_nested):
+            return False
+    return True

@@ -83,12 +83,12 @@ class Rule(NamedTuple):
     run: Function  # takes the spelling, and then its arguments
     when: When
     only: Callable[..., bool] | None  # Of the arguments. Other calls are torch's to run or refuse.
-    sparse: bool  # whether it takes other tensors than dense ones
     signature: Signature
     otherwise: "Rule | None"
 
 
-RULES: dict[Any, Rule] = {}
+RULES: dict[Any, Rule] = {}  # for calls whose tensors are all dense
+SPARSE_RULES: dict[Any, Rule] = {}  # for the others
 # torch's Python functions that call an operator with a rule
 BODIES: dict[Any, tuple[Function, When]] = {}
 
@@ -117,7 +117,7 @@ def surrounds(
     sparse: bool = False,
 ) -> Callable[[_F], _F]:
     """Hand each call of `operators` to the decorated function: the spelling, then its arguments."""
-    return partial(_register, None, operators, when, only, sparse=sparse)
+    return partial(_register, None, operators, when, only, table=SPARSE_RULES if sparse else RULES)
 
 
 def looks_inside(*functions: Function, when: When) -> None:
@@ -131,13 +131,13 @@ def _register(
     when: When,
     only: Any,
     function: _F,
-    sparse: bool = False,
+    table: dict[Any, Rule] = RULES,
 ) -> _F:
     name, run = function.__name__.lstrip("_"), partial(kind, function) if kind else function
 
     def add(funcs: Sequence[Function], run: Function) -> None:
         for func in dict.fromkeys(funcs):
-            RULES[func] = Rule(name, run, when, only, sparse, signature_of(func), RULES.get(func))
+            table[func] = Rule(name, run, when, only, signature_of(func), table.get(func))
 
     for operator in operators:
         add(spellings(operator) if isinstance(operator, str) else [operator], run)

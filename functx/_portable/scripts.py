@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from functx._portable.followers import FOLLOWERS
-from functx._portable.rules import RULES, Rule
+from functx._portable.rules import RULES
 from functx._torch.running import in_forward_ad, in_transform
 from functx._torch.scripts import operators_in, run_graph, unknown_nodes
 
@@ -18,13 +18,9 @@ def call_script(call: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not (unknown := unknown_nodes(graph)):
         return run_graph(script, graph, args, kwargs)
     for op in operators_in(graph):
-        if op in FOLLOWERS or _may_be_wrong(RULES.get(op)):
+        if op in FOLLOWERS or op in RULES:
             raise NotImplementedError(
                 f"{op} needs a rule, which cannot reach into TorchScript that uses {unknown[0]}; "
                 "call the Python function or module that the script was made from"
             )
     return call(script, *args, **kwargs)
-
-
-def _may_be_wrong(rule: Rule | None) -> bool:
-    return rule is not None and (not rule.sparse or _may_be_wrong(rule.otherwise))

@@ -44,7 +44,7 @@ def _are_constant(tensors: Sequence[Tensor]) -> bool:
 
 
 def _are_constant_and_compressed(tensors: Sequence[Tensor]) -> bool:
-    return any([x.layout in _COMPRESSED for x in tensors]) and _are_constant(tensors)  # noqa: C419
+    return any(x.layout in _COMPRESSED for x in tensors) and _are_constant(tensors)
 
 
 def _one_is_a_sparse_constant(tensors: Sequence[Tensor]) -> bool:
@@ -52,15 +52,15 @@ def _one_is_a_sparse_constant(tensors: Sequence[Tensor]) -> bool:
     return len(sparse) == 1 and _is_transformed() and _is_constant(sparse[0])
 
 
-_FORMATS = ("csr", "csc", "bsr", "bsc")
+_CONVERSIONS = [f"to_sparse_{name}" for name in ("csr", "csc", "bsr", "bsc")]
 
 
 @surrounds(
-    *(f"to_sparse_{name}" for name in _FORMATS),
-    *(f"sparse_{name}_tensor" for name in (*_FORMATS, "compressed")),
+    *_CONVERSIONS,
+    *(f"sparse_{name}_tensor" for name in ("csr", "csc", "bsr", "bsc", "compressed")),
     when=_are_constant,
-    sparse=True,
 )
+@surrounds(*_CONVERSIONS, when=_are_constant, sparse=True)
 @surrounds(
     *("t", "transpose", Tensor.T.__get__, Tensor.mT.__get__),  # type: ignore[attr-defined]
     *("to", "float", "double", "detach", "clone", "to_dense", "to_sparse", Tensor.to_sparse_coo),

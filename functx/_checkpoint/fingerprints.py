@@ -22,7 +22,7 @@ from functx._torch.questions import is_plain
 from functx._torch.running import outside_transforms
 from functx._torch.wrappers import version_of, whole_batch
 
-SAMPLE = 2**16  # entries of an input, of which a step may well read only a row
+_SAMPLE = 2**13  # entries of an input. A change to others shows in the results, if f reads them.
 _COLUMNS = 127  # a prime, so that no feature of a result stays in one column
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 
@@ -81,15 +81,16 @@ class Fingerprints:
         return _norm(new - old) <= math.sqrt(eps) * _norm(y) + 4 * eps * floor
 
 
-def checksum(x: Tensor) -> Tensor | None:
+def checksum(x: Tensor, sample: int = _SAMPLE) -> Tensor | None:
     """The sum of the bits of `x`, or of evenly spaced slices of it if it is large."""
     if not _has_values(x):
         return None
-    while x.numel() > SAMPLE:
+    while x.numel() > sample:
         dim = x.shape.index(max(x.shape))
-        x = x[(slice(None),) * dim + (slice(None, None, x.numel() // SAMPLE + 1),)]
-    x = x.detach().resolve_conj().resolve_neg().contiguous()
-    return x.as_strided([x.numel()], [1]).view(_INTEGERS.get(x.itemsize, torch.int32)).sum()
+        x = x[(slice(None),) * dim + (slice(None, None, x.numel() // sample + 1),)]
+    if x.itemsize > 4 or x.is_conj() or x.is_neg():  # Sums of 64 bits would lose the signs.
+        x = x.resolve_conj().resolve_neg().contiguous().as_strided([x.numel()], [1])
+    return x.view(_INTEGERS.get(x.itemsize, torch.int32)).sum()
 
 
 def _sketch(y: Tensor) -> Tensor | None:
@@ -107,7 +108,7 @@ def _unequal(pairs: list[tuple[Tensor | None, Tensor | None]]) -> list[int]:
     flags: dict[torch.device, dict[int, Tensor]] = {}
     for at, (new, old) in enumerate(pairs):
         if new is not None and old is not None and new.device == old.device:
-            flags.setdefault(new.device, {})[at] = (new != old).any()
+            flags.setdefault(new.device, {})[at] = (new != old).any() if new.ndim else new != old
     read = [zip(own, torch.stack([*own.values()]).tolist(), strict=True) for own in flags.values()]
     return sorted(at for device in read for at, differs in device if differs)
 
@@ -128,7 +129,7 @@ def _norm(x: Tensor) -> float:
 
 @contextmanager
 def _privately() -> Iterator[None]:
-    with unseen(), unwatched(), outside_transforms():
+    with unseen(), unwatched(), outside_transforms(), torch.no_grad():
         yield
 
 

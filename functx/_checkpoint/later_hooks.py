@@ -1,6 +1,6 @@
 """Refusing a hook that would miss a part of its gradient, once one node stands for a whole graph.
 
-That is a hook on a tensor which left `f`, and from which `f` also computed a result.
+That is a hook on a tensor from which `f` computed a result, and which is also used outside `f`.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +24,11 @@ class LaterHooks:
     ) -> None:
         """Watch the new `results`, and those of the run's `others` that are still alive."""
         left = [(self._steps.source_of(x), x) for other in others if (x := other()) is not None]
+        if left and (hooked := self._steps.hooked()):
+            hooked &= self._steps.differentiated_by(self._ends)
+            for source, x in left:
+                if x.requires_grad and hooked & {source, *self._steps.differentiated_by([source])}:
+                    x.register_hook(_refuse)
         if len(results) > 1:
             left += zip(self._ends, results, strict=True)
         self._watched = [
@@ -37,8 +42,12 @@ class LaterHooks:
         """Raise if the gradient of a result at `used` would have passed such a hook."""
         hooked = {source for source, is_hooked in self._watched if is_hooked()}
         if hooked and hooked & self._steps.differentiated_by([self._ends[at] for at in used]):
-            raise ValueError(
-                "a hook was put on a tensor that left a checkpointed f, and that f also computed a "
-                "result from; under torch.func it would miss that part of its gradient, so "
-                "register the hook inside f"
-            )
+            _refuse()
+
+
+def _refuse(*_: object) -> None:
+    raise ValueError(
+        "a hook would get only a part of its gradient, which under torch.func comes in two: from "
+        "inside a checkpointed f, and from a tensor that left f; register the hook inside f, and "
+        "have f return each tensor that is used afterwards"
+    )

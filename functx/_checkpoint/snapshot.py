@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from functx._effects.generators import Generators
-from functx._effects.reach import ATOMS, is_installed, named_globals, reachable
+from functx._effects.reach import ATOMS, is_entered, is_installed, named_globals, reachable
 
 _MUTABLE = (dict, OrderedDict, list)
 _ARRAY_BYTES = 2**20  # A larger array is not copied.
@@ -62,6 +62,9 @@ class Snapshot:
                     self._note(cell)
                 for space, name in named_globals(x):
                     self._note(_Global(space, name), (id(space), name))
+            elif issubclass(kind, type):
+                if not is_installed(x.__module__):
+                    self._note(x)
             elif kind is array:
                 if x.flags.writeable and x.nbytes <= _ARRAY_BYTES and not x.dtype.hasobject:
                     self._note(x)
@@ -110,9 +113,7 @@ class Snapshot:
             self.tensors.add(id(x))
             return _Weak(x)
         elif id(x) in self._heavy:
-            return _GONE
-        elif type(x) not in _MUTABLE and _is_instance(x) and not callable(x):
-            return _Weak(x)
+            return _Weak(x) if _is_instance(x) else _GONE
         return x
 
 
@@ -129,11 +130,12 @@ def _is_instance(x: Any) -> bool:
 
 
 def _holding_tensors(objects: list[Any]) -> set[int]:
-    """The ids of the containers that do. Each comes before its items in `objects`."""
+    """The ids of the data that may. Each comes before its items in `objects`."""
     heavy: set[int] = set()
     for x in reversed(objects):
-        if issubclass(type(x), (dict, list, tuple, SimpleNamespace)) and any(
-            issubclass(type(y), Tensor) or id(y) in heavy for y in gc.get_referents(x)
+        if not callable(x) and (
+            (_is_instance(x) and not is_entered(type(x)))
+            or any(issubclass(type(y), Tensor) or id(y) in heavy for y in gc.get_referents(x))
         ):
             heavy.add(id(x))
     return heavy
@@ -146,6 +148,8 @@ def _read(place: Any) -> Contents:
         return dict(enumerate(place))
     if isinstance(place, _Weak):
         return dict(getattr(place(), "__dict__", {}))
+    if isinstance(place, type):
+        return {name: x for name, x in vars(place).items() if type(x) in (bool, int, float)}
     if isinstance(place, _Global):
         return {0: place.space[place.name]} if place.name in place.space else {}
     if isinstance(place, CellType):
@@ -170,6 +174,9 @@ def _write(place: Any, contents: Contents) -> None:
         place.update(contents)
     elif isinstance(place, list):
         place[:] = contents.values()
+    elif isinstance(place, type):
+        for name, x in contents.items():
+            setattr(place, name, x)
     elif contents and isinstance(place, _Global):
         place.space[place.name] = contents[0]
     elif contents and isinstance(place, CellType):

@@ -4,29 +4,33 @@ Two runs that take the same steps from the same tensors have the same derivative
 would not show that: `0 * scale` is 0 for every scale.
 """
 
+import gc
 import math
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Number
+from types import FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.func import debug_unwrap
 
-from functx._checkpoint.fingerprints import SAMPLE, checksum
+from functx._checkpoint.fingerprints import checksum
+from functx._effects.reach import is_installed, named_globals
 from functx._effects.reads import Read
 from functx._effects.writes import written_by
 from functx._torch.calls import tensors_in, unseen
+from functx._torch.functions import apply_function
 from functx._torch.operators import Operator, name_of
 from functx._torch.substituting import address_of, unwrappings
 
 Source: TypeAlias = int | Read | None  # the position of a step, or an input
 
 _CONSTANTS = {int, float, complex, bool, str, type(None), torch.dtype, torch.device}
+_SAMPLE = 2**17  # entries of an array, of which a step may well use only a row
 _ROUNDING = 1e-6  # of a Python number that comes out of a float32 computation
 
 
@@ -64,26 +68,28 @@ class Steps:
                 self._made(debug_unwrap(x))
         if func is Tensor.register_hook:
             step.constants.extend(_numbers_of(*args[1:], *kwargs.values()))
+        elif func is apply_function:
+            for code in (args[0].forward, args[0].setup_context, vars(args[0])):
+                step.constants.extend(_numbers_of(code))
         self.in_call = True
         try:
             result = func(*args, **kwargs)
         finally:
             self.in_call = False
-        if not isinstance(result, Tensor):
-            with unseen():
-                self._take_apart([result], answer := Step(None, [], []))
-            self.answers += answer.constants
-        elif type(result) is not Tensor:  # A subclass makes its alias of a result with no operator.
-            with unseen():
-                if self.source_of(result) is None:
-                    self._made(result)
+        with unseen():
+            if not isinstance(result, Tensor):
+                self._take_apart([result], Step(None, self.answers, []))
+                return result
+            step.constants.append(result.dtype)  # It shows autocast.
+            if type(result) is not Tensor and self.source_of(result) is None:
+                self._made(result)  # A subclass makes its alias of a result with no operator.
         return result
 
     def operator(self, op: Operator, args: tuple[Any, ...], results: list[Tensor]) -> None:
         """Note an operator that has run."""
         if not self.in_call:
             if name_of(op) == "aten::lift_fresh":  # as in `torch.from_numpy`
-                digest = checksum(args[0]) if args[0].is_cpu else None
+                digest = checksum(args[0], _SAMPLE) if args[0].is_cpu else None
                 self._steps.append(Step(op, [digest if digest is None else int(digest)], []))
             else:
                 self._steps.append(Step(None, [], [self.source_of(x) for x in tensors_in(args)]))
@@ -104,6 +110,11 @@ class Steps:
             if (at in found or at in ends) and not is_cut:
                 found.update(sources)
         return found
+
+    def hooked(self) -> set[Source]:
+        """The steps on whose results the run put a hook."""
+        hooks = [step for step in self._steps if step.func is Tensor.register_hook]
+        return {step.sources[0] for step in hooks if isinstance(step.sources[0], int)}
 
     def _leading_to(self, ends: Sequence[Source]) -> list[Step]:
         """The steps on which `ends` or their derivatives depend, numbered afresh."""
@@ -168,19 +179,20 @@ def _digest(x: Any) -> Any:
     if isinstance(x, Number | range):
         return x
     if (numpy := sys.modules.get("numpy")) and isinstance(x, numpy.ndarray):
-        return hash(x.flat[:: x.size // SAMPLE + 1].tobytes())
+        return hash(x.flat[:: x.size // _SAMPLE + 1].tobytes())
     return x.__qualname__ if isinstance(x, type) else None
 
 
-def _numbers_of(hook: Any) -> list[Any]:
-    """Those that are bound into a hook."""
-    if isinstance(hook, partial):
-        bound = [*hook.args, *hook.keywords.values()]
-    else:
-        bound = list(getattr(hook, "__defaults__", None) or ())
-    for cell in getattr(hook, "__closure__", None) or ():
-        with suppress(ValueError):  # It is still empty.
-            bound.append(cell.cell_contents)
+def _numbers_of(code: Any) -> list[Any]:
+    """Those that a hook or a custom Function may keep for the backward pass, unseen by any mode."""
+    bound: list[Any] = []
+    if isinstance(code, Mapping):
+        bound += code.values()
+    elif isinstance(code, partial):
+        bound += [*code.args, *code.keywords.values()]
+    elif isinstance(code, FunctionType) and not is_installed(code.__module__):
+        bound += [*(code.__defaults__ or ()), *(space[name] for space, name in named_globals(code))]
+        bound += gc.get_referents(*code.__closure__ or ())
     return [x for x in bound if isinstance(x, Number)]
 
 

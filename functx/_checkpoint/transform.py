@@ -5,6 +5,7 @@
 graph has to stay, since no mode sees what `Function.apply` is given, and `dropped.py` empties it.
 """
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from types import MethodType
@@ -60,6 +61,8 @@ def checkpoint(f: Callable[_P, _R], /) -> Callable[_P, _R]:
 
 class _Checkpointed:
     """Unlike a closure, it follows the layer that it runs into a `deepcopy` or a pickle."""
+
+    __signature__ = inspect.signature(lambda *args, **kwargs: None)  # `__get__` would hide it.
 
     def __init__(self, f: Callable[..., Any]) -> None:
         self.f = f

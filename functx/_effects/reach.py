@@ -51,14 +51,18 @@ def reachable(*roots: Any, libraries: bool = True) -> list[Any]:
                     elif kind is FunctionType:
                         starts += _of_function(x)
                     elif not issubclass(kind, type):
-                        home = kind.__module__
-                        if libraries or home in _HOLDERS or not is_installed(home):
+                        if libraries or is_entered(kind):
                             plain.append(x)
                     elif not is_installed(x.__module__):
                         starts += (*x.__bases__, *vars(x).values())
             if not (level := gc.get_referents(*plain)):
                 break
     return list(found.values())
+
+
+def is_entered(kind: type) -> bool:
+    """Whether the walk looks into objects of this type even without `libraries`."""
+    return kind.__module__ in _HOLDERS or not is_installed(kind.__module__)
 
 
 def named_globals(f: FunctionType) -> list[tuple[dict[str, Any], str]]:

@@ -1,10 +1,13 @@
 """A second run that would differ from the first is made the same, or is refused."""
 
 import copy
+import inspect
 import pickle
 import random
 import threading
+import weakref
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -47,6 +50,11 @@ def beside_a_thread():
     finally:
         done.set()
         other.join()
+
+
+@dataclass
+class Options:
+    dt: float
 
 
 class Solver:
@@ -168,6 +176,38 @@ def number_in_a_hook(wrap, x):
     return x
 
 
+def number_in_a_function(wrap, x):
+    class Reversal(torch.autograd.Function):
+        shift = 0
+        forward = staticmethod(lambda x: x.clone())
+        backward = staticmethod(lambda ctx, g: -ctx.factor * g)
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.factor = factor + Reversal.shift
+
+    for factor, Reversal.shift in ((1, 0), (2, 1), (2, 2)):  # noqa: B007
+        x = wrap(lambda x: Reversal.apply(x).sin())(x)
+    return x
+
+
+def object_of_settings(wrap, x):
+    for dt in (2.0, 3.0):
+        options = Options(dt)
+        x = wrap(lambda x: (x * options.dt).sin())(x)  # noqa: B023
+    return x
+
+
+def autocast_inside(wrap, x):
+    def f(x):
+        with torch.autocast("cpu", enabled=narrow):
+            return (x.float() @ torch.rand(3, 3)).double().sin()
+
+    for narrow in (True, False):  # noqa: B007
+        x = wrap(f)(x)
+    return x
+
+
 def python_draws(wrap, x):
     rng, own = np.random.default_rng(0), random.Random(0)
 
@@ -213,7 +253,8 @@ def setting_the_state(wrap, x):
 PROGRAMS = [loop_variable, loop_over_layers, loop_over_tensors, global_variable, containers]
 PROGRAMS += [attribute, refilled_array, counters, switched_to_eval, switched_to_training]
 PROGRAMS += [forward_hooks, stopped_gradient, number_in_a_hook, python_draws, default_dtype]
-PROGRAMS += [attention_kernel, reseeding, setting_the_state]
+PROGRAMS += [attention_kernel, reseeding, setting_the_state, number_in_a_function]
+PROGRAMS += [object_of_settings, autocast_inside]
 
 
 @either
@@ -443,6 +484,7 @@ def test_it_decorates_a_method():
             return super().forward(x).sin()
 
     layer, x = Layer(2, 2), torch.ones(2)
+    assert str(inspect.signature(layer.forward)) == "(*args, **kwargs)"
     assert_close(jacrev(layer)(x), jacrev(lambda x: nn.Linear.forward(layer, x).sin())(x))
 
 
@@ -477,6 +519,34 @@ def test_a_later_hook_that_would_miss_a_part_is_exact_or_loud(where):
     assert_same(lambda wrap: backward(hooked(wrap, where))(double(3)))
     with pytest.raises(ValueError, match="register the hook inside f"):
         grad(hooked(checkpoint, where))(double(3))
+
+
+def test_a_hook_of_f_below_a_tensor_that_left_it_is_exact_or_loud():
+    def loss(wrap, x, uses):
+        left = []
+
+        def f(x):
+            (y := x.sin()).register_hook(lambda g: g * g)
+            left.append(2 * y)
+            return y.exp()
+
+        return (wrap(f)(x) + (left[0] if uses else 0)).sum()
+
+    assert_same(lambda wrap: grad(loss, 1)(wrap, double(3), False))
+    assert_same(lambda wrap: backward(lambda x: loss(wrap, x, True))(double(3)))
+    with pytest.raises(ValueError, match="have f return each tensor"):
+        grad(loss, 1)(checkpoint, double(3), True)
+
+
+@either
+def test_no_tensor_is_kept_that_f_could_reach_but_did_not_read(gradient):
+    solver, items, tensor = Solver(), [torch.ones(3)], torch.ones(3)
+    kept = [weakref.ref(x) for x in (solver.mass, items[0], tensor)]
+    f = checkpoint(lambda x: x.sin().sin() if x.ndim else (solver, items, tensor))
+    finish = delayed(gradient, f, double(3))
+    solver = items = tensor = None
+    assert [x() for x in kept] == [None] * 3
+    finish()
 
 
 def test_a_result_that_is_returned_twice_stays_one_tensor():

@@ -71,7 +71,7 @@ class Fingerprints:
 
     def _is_rounding(self, y: Tensor, new: Any, old: Any, inputs: list[Tensor]) -> bool:
         """Whether half the digits of `y` agree, or all that survive a cancellation of `inputs`."""
-        eps = max(product_eps(dtype, y.device) for dtype in self._dtypes if is_inexact(dtype))
+        eps = max(product_eps(t, y.device) for t in {y.dtype, *self._dtypes} if is_inexact(t))
         sizes = [
             _norm(x) * math.sqrt(max(1, y.numel() / x.numel()))
             for x in inputs

@@ -150,12 +150,10 @@ class FirstRun(Reads):
 
     def _operator(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.steps.in_call and name_of(op) != "aten::lift_fresh":
-            for address in [
-                address_of(x) for x in tensors_in(args, kwargs) if not self.has_made(x)
-            ]:
-                if (read := self._plain.get(address)) and read.is_argument:
-                    read.is_exposed = True
-                else:
+            for x in tensors_in(args, kwargs):
+                if (known := self._plain.get(address_of(x))) and known.is_argument:
+                    known.is_exposed = True
+                elif not self.has_made(x):
                     self.obstacle = f"it runs {name_of(op)} outside Python, not on an argument"
         for x in () if op.is_view else written_by_operator(op, args, kwargs):
             for read in self.sharing.get(storage_id(x), ()):

@@ -9,7 +9,7 @@ from torch.backends import cuda
 from torch.overrides import TorchFunctionMode
 
 from functx._core.agreement import already_agreed
-from functx._portable import PortableKernels
+from functx._portable import PortableKernels, seeing_hidden_calls
 from functx._torch.calls import function_modes, under_only
 from functx._torch.running import in_transform
 from functx._torch.settings import as_written, with_subclasses
@@ -54,5 +54,5 @@ class Settings:
             for kind, dtype, enabled in self._autocast:
                 if enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, enabled))
-            with under_only([*self._modes, innermost]):
+            with under_only([*self._modes, innermost]), seeing_hidden_calls():
                 yield

@@ -25,6 +25,7 @@ from functx._effects.writes import written_by
 from functx._torch.calls import tensors_in, unseen
 from functx._torch.functions import apply_function
 from functx._torch.operators import Operator, name_of
+from functx._torch.running import in_transform
 from functx._torch.substituting import address_of, unwrappings
 
 Source: TypeAlias = int | Read | None  # the position of a step, or an input
@@ -66,7 +67,7 @@ class Steps:
             self._steps.append(step)
             for x in written_by(func, args, kwargs):
                 self._made(debug_unwrap(x))
-        if func is Tensor.register_hook:
+        if func is Tensor.register_hook and in_transform():  # Otherwise the first run's is used.
             step.constants.extend(_numbers_of(*args[1:], *kwargs.values()))
         elif func is apply_function:
             for code in (args[0].forward, args[0].setup_context, vars(args[0])):

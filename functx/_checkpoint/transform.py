@@ -3,6 +3,7 @@
 `first_run.py` notes what the call reads, and `rerun.py` makes it a pure function of that. Under
 `torch.func`, `recomputed.py` puts that function in the place of the graph. Under plain autograd the
 graph has to stay, since no mode sees what `Function.apply` is given, and `dropped.py` empties it.
+`steps.py` and `fingerprints.py` show whether two runs differ, and `snapshot.py` rewinds Python.
 """
 
 import inspect

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from functx._torch.autocast import resume_autocast
 from functx._torch.constants import only_inlined
 from functx._torch.operators import Operator
 
@@ -43,6 +44,8 @@ class _Interceptor(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for key in _LAZY_TENSORS:  # Left on: torch itself turns them on when this returns.
             torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+        if op.namespace != "aten" and isinstance(op, Operator):
+            resume_autocast(op)
         with torch._C.DisableTorchFunction():
             if isinstance(op, Operator):
                 return self.handler(op, args, kwargs or {})

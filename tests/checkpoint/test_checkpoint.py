@@ -297,6 +297,30 @@ def test_transformable_holds_for_the_second_run(inside):
     assert_changes_nothing(job)
 
 
+@either
+def test_transformable_reaches_an_older_function_in_the_second_run(gradient):
+    def job(wrap):
+        f = wrap(lambda x: OldSquare.apply(x.sin()).sin())
+        return gradient(transformable(total(f)))(double(3))
+
+    assert_changes_nothing(job)
+
+
+@either
+def test_autocast_reaches_inside_a_custom_operator(gradient):
+    with torch.library._scoped_library("checkpointed", "DEF") as library:
+        library.define("square(Tensor x) -> Tensor")
+        library.impl("square", lambda x: x @ x, "CompositeExplicitAutograd")
+
+        def job(wrap):
+            w = torch.randn(3, 3)
+            f = wrap(lambda x: (x * torch.ops.checkpointed.square(w)).sin())
+            with torch.autocast("cpu"):
+                return gradient(total(f))(torch.randn(3))
+
+        assert_changes_nothing(job)
+
+
 def test_forward_mode_through_a_backward_kernel_that_has_none():
     assert_changes_nothing(lambda wrap: hessian(total(wrap(F.silu)))(double(3)))
 

@@ -15,7 +15,8 @@ from functx._core.modes import full_precision
 from functx._core.rounding import differing
 from functx._dedup.comparing import any_set
 from functx._dedup.watching import NeedsAll
-from functx._torch.graph import RAISING, is_custom
+from functx._torch.graph import RAISING, is_custom, leaf_of
+from functx._torch.questions import is_plain
 from functx._torch.subgraph import Edge, Subgraph, at_level, made_since, recorded_layers
 from functx._torch.wrappers import batch_levels
 
@@ -33,6 +34,19 @@ def has_own_rules(outputs: list[Tensor], start: int, compiled: bool = True) -> b
     )
 
 
+def has_zero_weight(outputs: list[Tensor], start: int) -> bool:
+    """Whether they are differentiated in a leaf whose first and last entries are zero."""
+    for level, views in recorded_layers(outputs).items():
+        leaves = [leaf_of(node) for node, _ in Subgraph(views.values(), made_since(start)).exits]
+        with at_level(level):
+            flat = [
+                x.detach().flatten() for x in leaves if x is not None and is_plain(x) and x.numel()
+            ]
+            if any_set([~x[:: max(len(x) - 1, 1)].any() for x in flat]):
+                return True
+    return False
+
+
 def require_linear(outputs: list[Tensor], fewer: list[Tensor], start: int, eps: float) -> None:
     """Raise `NeedsAll` unless the backward pass from `outputs` is linear.
 
@@ -48,7 +62,9 @@ def require_linear(outputs: list[Tensor], fewer: list[Tensor], start: int, eps: 
     for level, views in recorded_layers([*whole, *reduced]).items():
         with at_level(level):
             if any_set(_departures(*views.values(), start=start, eps=eps)):
-                raise NeedsAll("f has a backward rule or a hook that is not linear, or mixes them")
+                raise NeedsAll(
+                    "f's backward pass mixes them, or has a rule or a hook that is not linear"
+                )
 
 
 def _departures(loss: Tensor, *reduced: Tensor, start: int, eps: float) -> list[Tensor]:

@@ -37,6 +37,11 @@ Operands: TypeAlias = list[tuple[Tensor, Axis]]
 Call: TypeAlias = tuple[Operator, tuple[Any, ...], dict[str, Any]]
 Rule: TypeAlias = Callable[[Call, Tensor, Operands], Axis | Content]
 _MIXED = "mixed"
+# Counts, as of a packed sequence or of each expert's tokens, often only say where a slice goes.
+# So they count as mixing only as far as pointwise operators carry them.
+_COUNTED = "a reduction of integers or flags"
+# `f` may branch on these. Duplicates change no extreme, and a count mostly stands for `all`.
+_EXTREMES = {_COUNTED, *(f"aten::{name}" for name in ("max", "min", "amax", "amin", "aminmax"))}
 _NUMBERS = (int, float)
 _HELD = 2**23  # bytes, of the results that wait
 
@@ -65,6 +70,7 @@ class Slices:
         self.trace: list[tuple[Any, ...]] = []
         self.dtypes = {key.dtype for key in keys}
         self.read: list[Tensor] = []
+        self._branches: list[str] = []  # the mixers of the numbers that Python has read
         self._contents: WeakKeyDictionary[Any, Content] = WeakKeyDictionary()
         # Pointwise operators alone mix nothing, so they wait until another kind comes.
         self._waiting: list[tuple[Call, Tensor]] | None = [] if keys else None
@@ -86,6 +92,10 @@ class Slices:
         """The operator that combined several slices on the way to `x`, if one is known to."""
         content = self._content(torch.func.debug_unwrap(x))
         return content if isinstance(content, str) else None
+
+    def mixer_of_a_branch(self, merged: bool) -> str | None:
+        """The same for a number that Python has read. `merged` examples differ in extremes too."""
+        return next((mixer for mixer in self._branches if merged or mixer not in _EXTREMES), None)
 
     def proves_independence(self, outputs: Sequence[Tensor]) -> bool:
         """Whether the operators alone show that `outputs` keep the slices apart, at any values."""
@@ -130,6 +140,8 @@ class Slices:
                 self.read.append(args[0])
             return
         self.wrote |= writes
+        if name_of(op) == "aten::_local_scalar_dense" and (mixer := self.mixer_of(args[0])):
+            self._branches.append(mixer)
         results = [result] if type(result) is Tensor else tensors_in(result)
         operands = [] if rule is _constant else tensors_in(*args, *kwargs.values())
         contents = [self._content(x) for x in operands]
@@ -150,17 +162,20 @@ class Slices:
         sliced, lost = [], False
         for x, content in zip(operands, contents, strict=True):
             if isinstance(content, str):
-                return content
-            if content > 0 and (axis := self._axis(x, content)):
+                if content != _COUNTED or rule is _pointwise:
+                    return content
+                lost = True
+            elif content > 0 and (axis := self._axis(x, content)):
                 sliced.append((x, axis))
             elif content >= 0:
                 lost = True
         if lost or not sliced:
             return _LOST if lost else _CONSTANT
         found = rule(call, y, sliced)
+        if found == _MIXED and is_inexact(y.dtype):
+            return name_of(call[0])
         if type(found) is not Axis:
-            # Counts and offsets, as of a packed sequence, often leave the slices independent.
-            return name_of(call[0]) if found == _MIXED and is_inexact(y.dtype) else _LOST
+            return _COUNTED if found == _MIXED and y.numel() < sliced[0][0].numel() else _LOST
         if rule is _pointwise and _OUTSIDE in contents:
             for x, content in zip(operands, contents, strict=True):
                 if content == _OUTSIDE and _is_cut_along(x, found.dim):

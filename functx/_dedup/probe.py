@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from functx._dedup.comparing import any_differ
-from functx._dedup.cotangents import has_own_rules, require_linear
+from functx._dedup.cotangents import has_own_rules, has_zero_weight, require_linear
 from functx._dedup.mixing import Slices
 from functx._dedup.overflow import widened
 from functx._dedup.rows import take_rows
@@ -47,6 +47,12 @@ class _Run(NamedTuple):
         floats = [dtype for dtype in self.slices.dtypes if dtype.is_floating_point]
         return max([torch.finfo(dtype).eps for dtype in floats], default=0)
 
+    def may_hide_mixing(self) -> bool:
+        """Whether a weight of zero could keep out of the values what its gradient would show."""
+        certain = self.slices.proves_independence(self.outputs)
+        narrow = torch.float16 in self.slices.dtypes
+        return not (certain or narrow) and has_zero_weight(self.outputs, self.start)
+
     def differs_from(self, outputs: list[Tensor], slices: Slices) -> bool:
         """In its values, or in a number that the same operators got, which a zero can hide."""
         own, other = self.slices.trace, slices.trace
@@ -60,6 +66,7 @@ class Probed:
     """`f`, for the distinct ones of `total` slices. It raises `NeedsAll` if `f` is unfit for that.
 
     Attributes:
+        merged: Whether the slices are those of several examples of a `vmap`. The caller sets it.
         mixing: Why `f` seems to mix its slices. That raises too, unless the caller will `check`.
         hooked: Whether it has put a hook on its graph.
         intact: Whether it is known to have overwritten nothing that its graph has saved.
@@ -68,6 +75,7 @@ class Probed:
 
     def __init__(self, runs: Runs, total: int, elementwise: bool, check: bool) -> None:
         self._runs, self._total, self._elementwise, self._check = runs, total, elementwise, check
+        self.merged = False
         self.mixing: str | None = None
         self.hooked, self.intact, self.dtypes = False, False, set[torch.dtype]()
         self._start, self._read = node_count(), list[Tensor]()
@@ -95,9 +103,12 @@ class Probed:
         probe = self._probe(f, keys, chosen)
         self.dtypes |= probe.slices.dtypes
         rules = has_own_rules(probe.outputs, probe.start)
-        if probe.hooked or rules:
+        if probe.hooked or rules or probe.may_hide_mixing():
             self._check_rules(probe, lambda: self._probe(f, keys, chosen[:-1]))
         main = self._run(f, keys, compiled=True)
+        if main.hooked > probe.hooked:  # The compiler uses hooks too, while it compiles.
+            self._runs.undo()
+            main = self._run(f, keys, compiled=True)
         if main.hooked > probe.hooked or has_own_rules(main.outputs, main.start, False) > rules:
             raise NeedsAll("f has a backward rule or a hook for some of them only")
         if not self._runs.drew:
@@ -129,8 +140,15 @@ class Probed:
         return steps * (distinct - 1) // (count - 2)
 
     def _probe(self, f: Function, keys: list[Tensor], chosen: Tensor) -> _Run:
-        with eager_stance():
-            probe = self._run(f, [take_rows(key, chosen.to(key.device)) for key in keys])
+        try:
+            with eager_stance():
+                probe = self._run(f, [take_rows(key, chosen.to(key.device)) for key in keys])
+        except (RuntimeError, IndexError) as error:
+            error.add_note(
+                f"dedup gave f {len(chosen)} of its {self._total} slices. f must take any number, "
+                "so pass it every tensor that has an entry for each slice as an argument."
+            )
+            raise
         self._runs.undo()
         return probe
 
@@ -141,6 +159,8 @@ class Probed:
         for y in outputs:
             if operator := slices.mixer_of(y):
                 self._mixes(f"f mixes them, in {operator}")
+        if operator := slices.mixer_of_a_branch(self.merged):
+            self._mixes(f"f mixes them, in {operator}, and reads the result in Python")
         return _Run(outputs, slices, self._runs.state(), start, has_hooked())
 
     def _check_rules(self, probe: _Run, without_duplicate: Callable[[], _Run]) -> None:

@@ -16,6 +16,7 @@ from functx._effects.journal import Journal
 from functx._effects.reach import reachable
 from functx._effects.writes import written_by_operator
 from functx._torch.calls import tensors_in, unseen
+from functx._torch.graph import leaf_of, running_node
 from functx._torch.intercepting import unwatched
 from functx._torch.operators import Operator
 from functx._torch.questions import is_plain
@@ -53,6 +54,14 @@ class Runs:
                     if any(map(slices.holds_any, tensors_in(args, kwargs))):
                         raise NeedsAll("f writes what it computes into a tensor from outside")
                     self._journal.before_write(x)
+            leaf = (node := running_node()) and leaf_of(node)  # No operator shows a first `.grad`.
+            if (
+                leaf is not None
+                and leaf.grad is None
+                and any(map(slices.holds_any, tensors_in(args)))
+                and slices.is_outside(leaf)
+            ):
+                raise NeedsAll("f takes a backward pass into the .grad of a tensor from outside")
             result = op(*args, **kwargs)
             slices.note(op, args, kwargs, result)
             return result

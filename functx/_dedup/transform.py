@@ -201,6 +201,8 @@ def _planned(
     forward = any(kinds.get(level) != "Grad" for level in levels)
 
     def run(probed: Probed) -> list[Tensor]:
+        probed.merged = bool(merged)
+
         def evaluate(values: list[Tensor], own: int | None) -> list[Tensor]:
             def watched(keys: list[Tensor]) -> list[Tensor]:
                 stops = stopping(merged, outgrown, own, forward)

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
+import functx
 from functx import checkpoint, dedup
 from tests.paths import only_fast_paths, slow_paths
 
@@ -60,6 +61,8 @@ MIXING = {
     "idle clip": lambda v: v / (v.norm() / 6.5).clamp(min=1),
     "in the derivative": lambda v: v + (v.mean() - v.mean().detach()),
     "on a branch": lambda v: v + 1e-12 * v.mean() if (v == 2).any() else v,
+    "branch on a sum": lambda v: v.sin() if v.sum() > 8 else v,
+    "count": lambda v: v * ((v > 0).sum() > 4),
     "functional norm": lambda v: F.batch_norm(v[:, None], None, None, training=True)[:, 0],
 }
 
@@ -88,6 +91,17 @@ def test_check_runs_on_all_where_the_values_hide_the_mixing():
     assert_close(jacrev(dedup(f, check=True))(X), jacrev(f)(X))
 
 
+def test_examples_do_not_share_a_branch_on_their_extremes():
+    f, x = lambda v: v.sin() if v.max() > 4 else v, torch.stack([X, X / 2])
+    assert_close(functx.vmap(dedup(f))(x), torch.stack([f(row) for row in x]))
+
+
+def test_an_error_on_the_probe_says_so():
+    with pytest.raises(RuntimeError, match="size of tensor") as caught:
+        dedup(lambda v: v * X)(X)
+    assert "dedup gave f 3 of its 8 slices" in caught.value.__notes__[0]
+
+
 def sequence_first(kind):
     layer = kind().double()
     return (lambda x: y[0] if isinstance(y := layer(x), tuple) else y), list(layer.parameters())
@@ -106,6 +120,8 @@ def behind_zeros(mix):
         lambda: sequence_first(lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0)),
         lambda: behind_zeros(lambda x, w: w[0] * x.mean(0)),
         lambda: behind_zeros(lambda x, w: w[: len(x)]),
+        lambda: behind_zeros(lambda x, w: w[0] * torch.arange(len(x))[:, None, None]),
+        lambda: behind_zeros(lambda x, w: w[0] * torch.cat([0 * x[:1], x[:-1]])),
         lambda: behind_zeros(
             lambda x, w: (
                 w[0] * F.scaled_dot_product_attention(*[x.movedim(0, 1)[None]] * 3)[0].movedim(1, 0)
@@ -355,6 +371,12 @@ def test_spectral_norm_takes_one_step_and_keeps_the_gain():
         got = with_gradients(dedup(layer, dim=0), x, *layer.parameters())
     assert_close(got, with_gradients(twin, x, *twin.parameters()))
     assert_close(layer.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_a_backward_pass_inside_f_accumulates_once():
+    w = W.clone().requires_grad_()
+    dedup(lambda v: (v * w).sum().backward() or v)(X)
+    assert w.grad == X.sum()
 
 
 def test_python_counters_advance_once():

@@ -145,7 +145,7 @@ class Slices:
         results = [result] if type(result) is Tensor else tensors_in(result)
         operands = [] if rule is _constant else tensors_in(*args, *kwargs.values())
         contents = [self._content(x) for x in operands]
-        self._certain &= rule in (_pointwise, _product, _combining, _lookup)
+        self._certain &= rule in (_pointwise, _product, _combining, _layer_norm, _lookup)
         if _OUTSIDE in contents:
             self.read += [x for x in operands if x.grad_fn is not None and self.is_outside(x)]
         for y in results:
@@ -218,6 +218,8 @@ def _rule_of(op: Operator) -> tuple[Rule | None, bool]:
         rule = _product
     elif "reduction" in tags or name in _COMBINING:
         rule = _combining
+    elif name == "native_layer_norm":
+        rule = _layer_norm
     elif name.startswith("_scaled_dot_product"):
         rule = _attention
     elif name in ("embedding", "index"):
@@ -273,6 +275,11 @@ def _moving(call: Call, y: Tensor, sliced: Operands) -> Axis | Content:
         return _leading(call, y, sliced) if 0 <= x.ndim + axis.dim < dim % max(y.ndim, 1) else _LOST
     kept = dim % x.ndim - x.ndim != axis.dim and y.shape[axis.dim] == x.shape[axis.dim]
     return axis if kept and x is tensors_in(*call[1])[0] else _LOST
+
+
+def _layer_norm(call: Call, y: Tensor, sliced: Operands) -> Axis | Content:
+    axis = sliced[0][1]
+    return _MIXED if -axis.dim <= len(call[1][1]) else axis
 
 
 def _attention(call: Call, y: Tensor, sliced: Operands) -> Axis | Content:

@@ -140,15 +140,8 @@ class Probed:
         return steps * (distinct - 1) // (count - 2)
 
     def _probe(self, f: Function, keys: list[Tensor], chosen: Tensor) -> _Run:
-        try:
-            with eager_stance():
-                probe = self._run(f, [take_rows(key, chosen.to(key.device)) for key in keys])
-        except (RuntimeError, IndexError) as error:
-            error.add_note(
-                f"dedup gave f {len(chosen)} of its {self._total} slices. f must take any number, "
-                "so pass it every tensor that has an entry for each slice as an argument."
-            )
-            raise
+        with eager_stance():
+            probe = self._run(f, [take_rows(key, chosen.to(key.device)) for key in keys])
         self._runs.undo()
         return probe
 

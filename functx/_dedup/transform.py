@@ -26,7 +26,13 @@ from functx._dedup.runs import Runs
 from functx._dedup.watching import NeedsAll, refusing_as_with_repeats, stopping
 from functx._portable import transformable
 from functx._torch.questions import can_read_values
-from functx._torch.running import in_forward_ad, is_exporting, is_functionalized, running_transforms
+from functx._torch.running import (
+    in_forward_ad,
+    in_transform,
+    is_exporting,
+    is_functionalized,
+    running_transforms,
+)
 from functx._torch.saved import node_count
 from functx._torch.wrappers import batch_levels, derivatives_of
 
@@ -150,20 +156,26 @@ def _run(f: Callable[..., Any], args: Any, kwargs: Any, *options: Any) -> Tree:
     # Out here, the traceback does not hold what `f` has computed.
     log_slow_path("dedup runs f on all %s %s: %s", call.keys[0].shape[0], call.unit, reason)
     with nullcontext() if traced else refusing_as_with_repeats(f, allow_random):
-        return call.result(call(call.keys))
+        return call.result(_with_true_derivatives(call)(call.keys))
+
+
+def _with_true_derivatives(call: Call) -> Function:
+    """The same on every path, so that a derivative does not depend on whether values repeat."""
+    tracked = not is_exporting() and any(any(derivatives_of(key)) for key in call.keys)
+    return transformable(call) if tracked or in_transform() else call
 
 
 def _deduplicated(
     f: Callable[..., Any], arguments: Any, call: Call, allow_random: bool, check: bool
 ) -> list[Tensor]:
     """`call` on its keys, from their distinct slices, or `NeedsAll` with the state as it was."""
-    run = _planned(call, call.keys, call.elementwise)
+    run = _planned(_with_true_derivatives(call), call.keys, call.elementwise)
     runs = Runs(f, arguments, allow_random)
     probed = Probed(runs, len(call.keys[0]), call.elementwise, check)
     try:
         if check:  # Not under `no_grad`, where some layers compute something else or do not run.
             with runs.watching(Slices([]), compiled=True):
-                plain = [y.detach() for y in call(call.keys)]
+                plain = [y.detach() for y in _with_true_derivatives(call)(call.keys)]
             runs.undo()
         outputs = run(probed)
         if check:
@@ -207,7 +219,7 @@ def _planned(
             def watched(keys: list[Tensor]) -> list[Tensor]:
                 stops = stopping(merged, outgrown, own, forward)
                 with stops if merged or forward else nullcontext():
-                    return (transformable(f) if tracked else f)(keys)
+                    return f(keys)
 
             inputs = dict(enumerate(distinct)) | dict(zip(tracked, values, strict=True))
             start, outputs = node_count(), probed(watched, list(inputs.values()))

@@ -73,7 +73,7 @@ def test_f_that_mixes_values_runs_on_all(f, dtype):
     x = X.to(dtype).clone().requires_grad_()
     with slow_paths() as reasons:
         got = with_gradients(dedup(f), x)
-    assert_close(got, with_gradients(f, x), rtol=0, atol=0)
+    assert_close(got, with_gradients(functx.transformable(f), x), rtol=0, atol=0)
     assert len(reasons) == 1 and ("mixes" in reasons[0] or "depends" in reasons[0])
 
 
@@ -94,12 +94,6 @@ def test_check_runs_on_all_where_the_values_hide_the_mixing():
 def test_examples_do_not_share_a_branch_on_their_extremes():
     f, x = lambda v: v.sin() if v.max() > 4 else v, torch.stack([X, X / 2])
     assert_close(functx.vmap(dedup(f))(x), torch.stack([f(row) for row in x]))
-
-
-def test_an_error_on_the_probe_says_so():
-    with pytest.raises(RuntimeError, match="size of tensor") as caught:
-        dedup(lambda v: v * X)(X)
-    assert "dedup gave f 3 of its 8 slices" in caught.value.__notes__[0]
 
 
 def sequence_first(kind):

@@ -318,3 +318,12 @@ def test_threads_may_share_a_module():
     with ThreadPoolExecutor(3) as pool:
         got = list(pool.map(lambda x: step(module, x), inputs))
     assert_close(got, [step(net, x) for x in inputs])
+
+
+@pytest.mark.parametrize("x", [X, X[1:4]], ids=["repeats", "none"])
+def test_derivatives_are_true_whether_or_not_values_repeat(x):
+    def f(v, w):  # Under `vmap`, torch's own forward derivative of this is wrong.
+        return (torch.eye(2) * w + v[:, None, None] * torch.ones(2, 2).triu()).logdet()
+
+    got = vmap(jacfwd(dedup(f, 0), 1), (None, 0))(x, SCALES)
+    assert_close(got, 2 / (x + SCALES[:, None]))

@@ -110,7 +110,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="OPERATOR", help="all by default")
     parser.add_argument("--samples", type=int, help="at most so many as they are; all by default")
-    parser.add_argument("--seed", type=int, default=0, help="draws the samples that are varied")
+    parser.add_argument("--seed", type=int, default=0, help="draws the samples")
     parser.add_argument("--operators", type=int, help="so many, drawn by the seed")
     parser.add_argument("--share", type=float, default=1, help="of the trials")
     parser.add_argument("--plain", action="store_true", help="without transformable")

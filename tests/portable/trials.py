@@ -110,7 +110,6 @@ def _samples(op, dtype, change=_wide_scalar):
     given = op.sample_inputs("cpu", dtype, requires_grad=op.supports_autograd)
     samples = [_Sample(op, number, sample, change) for number, sample in enumerate(given)]
     samples = [s for s in samples if s.size]
-    random.Random(0).shuffle(samples)
     return [s for s in samples if s.size <= SMALL] or sorted(samples, key=lambda s: s.size)[:2]
 
 
@@ -130,7 +129,7 @@ def trials(name, limit, seed):
         yield sample.trial("tensors for numbers", ("g", "j"), moving=scalars)
     if not samples:
         return
-    for sample in samples[:limit]:
+    for sample in draws.sample(samples, min(len(samples), limit or len(samples))):
         yield sample.trial("as it is", STACKS)
 
     torch.manual_seed(seed)

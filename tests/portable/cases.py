@@ -208,6 +208,10 @@ CASES = {
         free(1, 3),
     ),
     "imag": (lambda z: z.conj().imag, free(2, dtype=COMPLEX)),
+    "view as a dtype": (
+        lambda x: (x.view(COMPLEX) * 1j).view(x.dtype).view(dtype=x.dtype),
+        free(4),
+    ),
     "vander": (linalg.vander, given([0, 1, 2])),
     "cholesky of a triangle": (lambda A: linalg.cholesky(A.tril()), regular(3, 3)),
     "cholesky_ex": (partial(linalg.cholesky_ex, upper=True), given([[2, 0.5], [7, 3]])),

@@ -81,6 +81,21 @@ def test_cholesky_reads_nothing_of_the_other_triangle():
     assert_close(f(torch.where(A == 0, math.nan, A)), f(A))
 
 
+def test_a_triangle_beside_a_far_larger_entry():
+    f, A = (
+        lambda A: linalg.cholesky(A.tril())[2, 1],
+        torch.tensor([[1e9, 0, 0], [0, 4, 0], [0, 1, 9]]),
+    )
+    assert_close(grad(transformable(f))(A)[2, 1], torch.tensor(0.5))
+
+
+def test_a_truncated_pinv_under_autocast():
+    f, A = grad(transformable(lambda A: A.pinverse(0.9).sum())), torch.tensor([[2, 0.5], [0, 3]])
+    with torch.autocast(A.device.type):
+        got = transformable(lambda A: A.pinverse(0.9).sum())(A.requires_grad_())
+    assert_close(torch.autograd.grad(got, A)[0], f(A))
+
+
 def test_lstsq_whose_default_driver_cuts_off_a_singular_value():
     f = jacrev(transformable(lambda A: linalg.lstsq(A, torch.ones(2, 1), rcond=0.1).solution))
     with pytest.raises(ValueError, match="gelsd"):

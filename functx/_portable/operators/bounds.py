@@ -10,28 +10,28 @@ from functx._core.dtypes import is_inexact
 from functx._portable.rules import Function, differentiated, surrounds
 
 
-def _detached(x: Any) -> Any:
-    return x.detach() if isinstance(x, Tensor) else x
-
-
-def _displacement(ramp: Tensor, start: Any, end: Any) -> Tensor:
-    """Zeros, with the derivatives of evenly spaced points."""
-    first, last = (x - x.detach() if isinstance(x, Tensor) else 0 for x in (start, end))
-    return (1 - ramp) * first + ramp * last
-
-
-@surrounds("linspace", "logspace", when=differentiated)
-def _evenly_spaced(
-    func: Function, start: Any, end: Any, steps: int, *base: Any, **named: Any
-) -> Any:
-    values = func(_detached(start), _detached(end), steps, *base, **named)
+def _evenly_spaced(func: Function, *args: Any, **named: Any) -> tuple[Tensor, Tensor | int]:
+    """The values, and zeros with the derivatives of points that run from `args[0]` to `args[1]`."""
+    values = func(*[x.detach() if isinstance(x, Tensor) else x for x in args], **named)
     if not is_inexact(values.dtype):
-        return values
-    ramp = torch.linspace(0, 1, steps, dtype=values.real.dtype, device=values.device)
-    moved = _displacement(ramp, start, end).to(values.dtype)
-    if func.__name__.startswith("linspace"):
-        return values + moved
-    return values * (base[0] if base else 10) ** moved
+        return values, 0
+    ramp = torch.linspace(0, 1, len(values), dtype=values.real.dtype, device=values.device)
+    start, end = (x - x.detach() if isinstance(x, Tensor) else 0 for x in args[:2])
+    return values, ((1 - ramp) * start + ramp * end).to(values.dtype)
+
+
+@surrounds("linspace", when=differentiated)
+def _linspace(func: Function, *args: Any, **named: Any) -> Tensor:
+    values, moved = _evenly_spaced(func, *args, **named)
+    return values + moved
+
+
+@surrounds("logspace", when=differentiated)
+def _logspace(
+    func: Function, start: Any, end: Any, steps: int, base: Any = 10, **named: Any
+) -> Any:
+    values, moved = _evenly_spaced(func, start, end, steps, base, **named)
+    return values * base**moved if is_inexact(values.dtype) else values
 
 
 def _has_a_moving_scalar(tensors: Sequence[Tensor]) -> bool:

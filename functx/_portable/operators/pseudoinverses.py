@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.linalg import pinv, svdvals
 
 from functx._core.guards import checked
+from functx._core.modes import full_precision
 from functx._portable.operators.polar import polar
 from functx._portable.operators.reading import batched
 from functx._portable.operators.triangles import hermitian_from
@@ -39,8 +40,10 @@ def _pinv(func: Function, A: Tensor, *args: Any, **named: Any) -> Any:
     if all(x is None for x in (*args[:1], named.get("atol"), named.get("rtol"))):
         return func(A, *args, **named)  # It cuts off only rounding errors.
     result = func(A, *args, **named)
+    A = A.to(result.dtype)
     rank = (result.detach().mT * A.detach()).real.sum((-2, -1)).round().long()
-    return _moved(result, _pinv_of_rank(A, rank)) if _cuts_off(A, rank) else result
+    with full_precision(A.device):
+        return _moved(result, _pinv_of_rank(A, rank)) if _cuts_off(A, rank) else result
 
 
 @surrounds(
@@ -53,12 +56,14 @@ def _lstsq(func: Function, A: Tensor, B: Tensor, rcond: Any = None, **named: Any
     B = B[..., None] if is_vector else B
     result = func(A, B, rcond, **named)
     X, residuals, rank, values = result
+    A, B = A.to(X.dtype), B.to(X.dtype)
     if values.numel():  # torch takes them for constants.
         values = _moved(values, svdvals(A))
     if rcond is not None and rank.numel() and _cuts_off(A, rank):
-        wide = A.expand(*rank.shape, -1, -1)
-        inverse = _pinv_of_rank(wide if values.numel() else _of_rank(wide, rank), rank)
-        X = _moved(X, inverse @ B)
+        whole = A.expand(*rank.shape, -1, -1)
+        whole = whole if values.numel() else _of_rank(whole, rank)
+        with full_precision(A.device):
+            X = _moved(X, _pinv_of_rank(whole, rank) @ B)
     return type(result)([X[..., 0] if is_vector else X, residuals, rank, values])
 
 

@@ -1,4 +1,4 @@
-"""Operators that take strides.
+"""Operators that read memory anew: with other strides, or as another dtype.
 
 `vmap` may lay the examples of a result between its elements, as it does for `W @ x`. Strides that
 were written for one example then reach other elements.
@@ -15,7 +15,7 @@ from functx._portable.followers import Follower, follows
 from functx._portable.operators.reading import batched
 from functx._portable.rules import always, differentiated, differentiates, replaces
 from functx._torch.calls import CallHandler
-from functx._torch.questions import can_read_values
+from functx._torch.questions import can_read_values, may_be_differentiated
 from functx._torch.spellings import spellings
 from functx._torch.wrappers import is_batched, storage_id, whole_batch
 
@@ -100,3 +100,32 @@ def _refusal(*_: Any, **__: Any) -> Tensor:
     raise NotImplementedError(
         "vmap cannot run as_strided_scatter; use slice_scatter, diagonal_scatter or index_put"
     )
+
+
+def _has_real_meaning(input: Tensor, *args: Any, dtype: Any = None, **_: Any) -> bool:
+    """Whether `view` reads differentiated floats as themselves, or as parts of complex numbers."""
+    dtype = args[0] if args else dtype
+    if not (isinstance(dtype, torch.dtype) and may_be_differentiated(input)):
+        return False
+    return dtype.to_real() == input.dtype.to_real()
+
+
+@follows(Tensor.view)
+class _ViewsAsDtypes(Follower):
+    """torch takes these for constants. A rule would slow every other `view` down."""
+
+    @staticmethod
+    def starts_at(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return _has_real_meaning(*args, **kwargs)
+
+    def run(
+        self, proceed: CallHandler, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if func is not Tensor.view or not _has_real_meaning(*args, **kwargs):
+            return proceed(func, args, kwargs)
+        x, dtype = *args, *kwargs.values()
+        if dtype == x.dtype:
+            return x.view_as(x)
+        if x.is_complex():
+            return torch.view_as_real(x).flatten(-2)
+        return torch.view_as_complex(torch.unflatten(x, -1, (-1, 2)))

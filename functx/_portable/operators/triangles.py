@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._portable.rules import differentiated, differentiates, replaces
+from functx._portable.rules import differentiated, differentiates, replaces, widened
 from functx._torch.questions import may_be_differentiated
 
-_ROUNDING = 64  # Triangles that differ by so many roundings of the largest entry count as equal.
+_ROUNDINGS = 64  # by which two triangles may differ, and still count as equal
 
 
 def hermitian_from(A: Tensor, upper: bool) -> Tensor:
@@ -19,8 +19,11 @@ def hermitian_from(A: Tensor, upper: bool) -> Tensor:
     if not (may_be_differentiated(A) and A.ndim > 1 and A.shape[-1] == A.shape[-2] and A.numel()):
         return A
     skew = A.mH - A
-    gap, size = (x.detach().abs().amax((-2, -1), keepdim=True) for x in (skew, A))
-    skew = torch.where(gap < size * _ROUNDING * torch.finfo(A.dtype).eps + (size == 0), skew, 0)
+    sizes = widened(A.detach()).abs()
+    roots = sizes.diagonal(0, -2, -1).sqrt()
+    rounding = (roots[..., None] * roots[..., None, :] + sizes) * torch.finfo(sizes.dtype).eps
+    close = (skew.detach().abs() <= _ROUNDINGS * rounding) & rounding.isfinite()
+    skew = torch.where(close.flatten(-2).all(-1)[..., None, None], skew, 0)
     A = A - (skew.detach() - skew) / 2
     half = A.triu(1) if upper else A.tril(-1)
     return half + half.mH + A.diagonal(0, -2, -1).real.diag_embed()

@@ -138,14 +138,17 @@ def trials(name, limit, seed):
     fullest = [s for s in telling if len(s.tensors) == most] or telling
     draw = partial(draws.choice, telling)
 
+    # A seeded draw would differ in a trace, and in another layout.
+    is_seeded = inspect.isfunction(op.op) and "wrapper_set_seed" in op.op.__code__.co_names
     sample = draw()
-    if not (inspect.isfunction(op.op) and "wrapper_set_seed" in op.op.__code__.co_names):
-        yield sample.trial("traced", ("l",))  # A trace keeps no seed, so it would draw anew.
+    if not is_seeded:
+        yield sample.trial("traced", ("l",))
     if complex_samples:
         yield draws.choice(complex_samples).trial("complex", _IN_BRIEF)
     if op.inplace_variant and (fitting := [s for s in telling if not s.sample.broadcasts_input]):
         sample = draws.choice(fitting)
-        yield sample.trial("in place", _IN_BRIEF, call=partial(sample.wrapped, op.inplace_variant))
+        call, every = partial(sample.wrapped, op.inplace_variant), range(len(sample.tensors))
+        yield sample.trial("in place", (*_IN_BRIEF, "vw"), batched=every, call=call)
     if any(word in name for word in ("cholesky", "eigvalsh", "hermitian", "sqrth")):
         for label, part in (("lower", torch.tril), ("upper", torch.triu)):
             for sample in fullest[:4]:
@@ -170,7 +173,7 @@ def trials(name, limit, seed):
         moving = draws.choice([sample.moving, _some(sample.moving, draws)])
         label = f"{size} examples of {batched}"
         yield sample.trial(label, _IN_MIXES, size, moving, batched)
-        if any(x.ndim > 1 for x in sample.tensors):
+        if not is_seeded and any(x.ndim > 1 for x in sample.tensors):
             dim = 1 if name.startswith("nn.") else -2  # channels last, or LAPACK's columns
             label = f"{label}, dim {dim} innermost"
             yield sample.trial(label, _IN_LAYOUTS, size, None, batched, innermost=dim)

@@ -56,6 +56,12 @@ def _bags(mode, **options):
     return call
 
 
+def _assigned(x, values):
+    y = x * x
+    y[[1, 0], :, [0, 0]] = values * values
+    return y
+
+
 def _recurrent(kernel, *weights):
     return lambda x, h, *w: kernel(x, h, w, False, 1, 0.0, False, False, False), *weights
 
@@ -212,6 +218,7 @@ CASES = {
         lambda x: (x.view(COMPLEX) * 1j).view(x.dtype).view(dtype=x.dtype),
         free(4),
     ),
+    "assignment at dims apart": (_assigned, free(2, 2, 2), free(2, 2)),
     "vander": (linalg.vander, given([0, 1, 2])),
     "cholesky of a triangle": (lambda A: linalg.cholesky(A.tril()), regular(3, 3)),
     "cholesky_ex": (partial(linalg.cholesky_ex, upper=True), given([[2, 0.5], [7, 3]])),

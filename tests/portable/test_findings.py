@@ -33,6 +33,16 @@ def test_index_copy_at_batched_positions():
     assert_mended(["vGg", "vJ"], torch.index_copy, x, 0, index, free(2, 2), batched=[x, index])
 
 
+def test_assignment_at_batched_positions():
+    def assigned(x, index, values):
+        y = x * x
+        y[:, index] = values * values
+        return y.index_put_((index,), values * x[0], accumulate=True)
+
+    arguments = free(2, 2), ids([1, 0]), free(2, 2)
+    assert_mended(["v", "vw", "vf", "vr"], assigned, *arguments, batched=arguments)
+
+
 @pytest.mark.parametrize("pool", [F.max_pool2d, F.adaptive_max_pool2d])
 def test_second_derivative_of_a_pool_with_its_channels_last(pool):
     assert_mended(["rr"], pool, free(1, 2, 4, 4), 2, innermost=1)
@@ -140,6 +150,7 @@ def test_draws_under_transforms():
         (lambda x: F.instance_norm(x[None], torch.zeros(3), torch.ones(3)), "eval mode"),
         (lambda x: x.as_strided_scatter(x[0], (3,), (1,)), "slice_scatter"),
         (lambda x: F.rrelu(x, training=True), "torch.rand"),
+        (lambda x: x.to_sparse().to_dense(), "SparseMatrix"),
     ],
 )
 def test_what_cannot_run_names_the_fix(f, fix):

@@ -1,5 +1,6 @@
 """The calls that the census makes of an operator, from the samples of torch's OpInfo database."""
 
+import copy
 import inspect
 import itertools
 import math
@@ -53,12 +54,21 @@ def operators():
     with warnings.catch_warnings(), torch.backends.__allow_nonbracketed_mutation():
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db
-    return {
+    found = {
         op.full_name: op
         for op in op_db
         if {DOUBLE, COMPLEX} & op.supported_dtypes("cpu")
         and not op.name.removeprefix("new_").startswith(_LEFT_OUT)
     }
+    found["__setitem__"] = copy.copy(found["__getitem__"])  # OpInfo lacks it.
+    found["__setitem__"].op = _assigned
+    return found
+
+
+def _assigned(x, index):
+    y = x * x
+    y[index] = x[index].sin()
+    return y
 
 
 class _Sample:

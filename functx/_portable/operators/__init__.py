@@ -2,6 +2,7 @@
 
 from functx._portable.operators import (  # noqa: F401
     activations,
+    assignments,
     attention,
     bessel,
     bounds,

@@ -3,20 +3,21 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from functx._portable.operators.reading import batched
-from functx._portable.rules import Function, When, surrounds
-from functx._torch.running import running_transforms
-from functx._torch.wrappers import batch_levels
+from functx._portable.rules import Function, When, differentiated, surrounds
+from functx._torch.running import in_forward_ad, in_transform, running_transforms
+from functx._torch.wrappers import batch_levels, derivatives_of
 
 
 def _refuse(
     *operators: str | Function, when: When, only: Callable[..., bool] | None = None, message: str
 ) -> None:
-    @surrounds(*operators, when=when, only=only)
+    @surrounds(*operators, when=when, only=only, sparse=True)
     def refusal(*_: Any, **__: Any) -> None:
         raise NotImplementedError(message)
 
@@ -60,6 +61,10 @@ _refuse(
 )
 
 
+def _has_tangent(x: Tensor) -> bool:
+    return in_forward_ad() and not is_compiling() and bool(derivatives_of(x).levels)
+
+
 def _in_any_vmap(_: Sequence[Tensor]) -> bool:
     return not is_compiling() and any(t.kind == "Vmap" for t in running_transforms())
 
@@ -70,4 +75,18 @@ _refuse(
     only=lambda input, lower=0, upper=0, training=False, generator=None: training,
     message="vmap and jacfwd cannot run rrelu in training; draw the slopes with torch.rand, and "
     "write torch.where(x > 0, x, slopes * x)",
+)
+_refuse(
+    torch.sparse.mm,
+    "_sparse_mm",
+    when=lambda tensors: in_transform() and differentiated(tensors),
+    only=lambda sparse, dense, reduce=None: reduce is not None,
+    message="no transform can differentiate sparse.mm with reduce=; gather the rows of the dense "
+    "matrix, and call functx.segment_reduce",
+)
+_refuse(
+    "to_sparse",
+    when=lambda tensors: batched(tensors) or _has_tangent(tensors[0]),
+    message="a sparse tensor can be neither batched nor given a tangent; keep the tensor dense, or "
+    "use functx.SparseMatrix",
 )

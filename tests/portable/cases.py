@@ -213,7 +213,7 @@ CASES = {
         partial(torch.segment_reduce, reduce="max", offsets=ids([[0, 0, 2]]), axis=1, initial=-9),
         free(1, 3),
     ),
-    "imag": (lambda z: z.conj().imag, free(2, dtype=COMPLEX)),
+    "imag": (lambda z: torch.imag(z.conj()), free(2, dtype=COMPLEX)),
     "view as a dtype": (
         lambda x: (x.view(COMPLEX) * 1j).view(x.dtype).view(dtype=x.dtype),
         free(4),

@@ -28,9 +28,7 @@ from tests.portable.trials import operators, trials
 
 KINDS = ("wrong", "raises", "refuses", "known")
 # The kind of fault that is left standing in an operator, and the trials in which it is.
-KNOWN = {
-    "nn.functional.mse_loss": ("raises", "examples"),
-}
+KNOWN = {}
 
 
 class Report(NamedTuple):

@@ -88,7 +88,9 @@ class Curve:
 
         args, kwargs = tree_map(moved, self.arguments)
         results = [y for y in flatten(self.op(*args, **kwargs)).leaves if isinstance(y, Tensor)]
-        results = [torch.stack([y.real, y.imag]) if y.is_complex() else y for y in results]
+        results = [
+            torch.stack([y.real, y.resolve_conj().imag]) if y.is_complex() else y for y in results
+        ]
         results = [y.reshape(-1) for y in results if y.dtype == DOUBLE]
         return results[0] if len(results) == 1 else torch.cat([ORIGIN[:0], *results])
 

@@ -123,6 +123,26 @@ def test_strides_that_were_written_for_one_example():
 X = torch.tensor([-1.0, 0.5, 2])
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda t: torch.full((3,), t),
+        lambda t: torch.add(X, X, alpha=t),
+        lambda t: F.softplus(X, t),
+        lambda t: F.leaky_relu(X, t),
+        lambda t: F.pad(X, (1, 0), value=t),
+        lambda t: F.threshold(X, 0.0, t),
+    ],
+)
+def test_a_tensor_that_torch_would_read_as_a_number(f):
+    t, one = torch.tensor(0.7), torch.tensor(1.0)
+    with pytest.raises(TypeError, match="as a Python number"):
+        jvp(transformable(f), (t,), (one,))
+    with pytest.raises(TypeError, match="as a Python number"):
+        grad(lambda t: grad(transformable(lambda s: s * f(t * 1).sum()))(one))(t)
+    assert_close(jvp(transformable(lambda t: t * f(t.detach())), (t,), (one,))[1], f(t))
+
+
 def test_a_tensor_for_a_number_that_keeps_its_derivative():
     t = torch.tensor(0.7)
     assert_close(jacfwd(transformable(lambda t: X.clamp(t, 1.5)))(t), torch.tensor([1.0, 1, 0]))

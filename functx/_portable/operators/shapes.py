@@ -97,7 +97,6 @@ def _max_pool(pool: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @replaces(
     "imag",
-    Tensor.imag.__get__,  # type: ignore[attr-defined]
     when=lambda tensors: in_transform() and not is_compiling() and tensors[0].is_conj(),
 )
 def _imag_of_a_conjugate(input: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The state that runs of `f` change outside themselves, kept so that it can be put back."""
 
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from functx._torch.modules import buffer_table, parameter_table
+from functx._torch.modules import buffer_table, child_table, parameter_table
 from functx._torch.questions import is_plain
 from functx._torch.running import outside_transforms
 from functx._torch.wrappers import storage_id
@@ -78,8 +79,9 @@ class Journal:
         if module not in self.modules:
             tables = parameter_table(module), buffer_table(module), vars(module)
             self.modules[module] = Tables(*map(dict, tables))
-            for child in module.children():
-                self.before_module(child)
+            for child in child_table(module).values():
+                if child is not None:
+                    self.before_module(child)
         elif torch.is_grad_enabled():  # `functional_call` may have given it other parameters.
             self.modules[module].parameters.update(parameter_table(module))
 
@@ -116,7 +118,7 @@ class Journal:
                 (buffer_table(module), before.buffers),
                 (vars(module), before.attributes),
             )
-            if any(x is not y for x, y in zip(table.values(), old.values(), strict=False))
+            if not all(map(operator.is_, table.values(), old.values()))
             for name, x in table.items()
             if x is not old.get(name, x) and isinstance(x, Tensor) and self.has_made(x)
         ]

@@ -136,17 +136,14 @@ def eagerly(
         sweep, batches = Sweep(problem, pieces), list[Batch]()
         with schedule.running(), casting_afresh():
             result = body(sweep, *args)
-            source = (
-                watcher.randomness.foreign.drawn() if request.repeats or problem.layers else None
-            )
-            if source and request.repeats:
+            foreign = watcher.randomness.foreign
+            if request.repeats and schedule.loops_because and (source := foreign.drawn()):
                 raise ValueError(
                     f"f draws from {source}, so its samples would have no fixed Jacobians for a "
                     "kernel; draw outside f, and pass the numbers with the batch"
                 )
             if problem.has_values and modules.adds_batch_dim(request.f):
-                draws = request.randomness != "error" or source is not None
-                refuse_mixing(problem, batches[0], draws, reached)
+                refuse_mixing(problem, batches[0], foreign, reached)
     if not sweep.depends:
         schedule.notes.append(
             f"no output of f depends on params, so {request.name} gives zeros; f must use them, "

@@ -57,6 +57,11 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def child_table(module: nn.Module) -> dict[str, Any]:
+    """Its submodules, which `children()` takes ten times as long to list."""
+    return module._modules
+
+
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     """The same for buffers, with those that are None."""
     return module._buffers

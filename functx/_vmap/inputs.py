@@ -10,6 +10,7 @@ from functx._torch.calls import map_tensors, tensors_in
 from functx._torch.leaves import at_own_level
 from functx._torch.questions import anywhere
 from functx._torch.running import transform_count
+from functx._torch.saved import is_packing
 from functx._torch.substituting import ENDED, level_of
 from functx._torch.wrappers import batch_levels, storage_id
 from functx._vmap.arguments import Arguments
@@ -52,6 +53,9 @@ class InputWatcher(Watcher):
                 )
         return results, [self._sample[at] for at in self.written]
 
+    def sees_all(self) -> bool:
+        return self.copies_inputs or is_packing()
+
     def run(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.copies_inputs:
             self._read.update(map(storage_id, tensors_in(args, kwargs)))
@@ -81,7 +85,7 @@ class InputWatcher(Watcher):
         own = storage_id(x)
         mapped = [at for at, y in enumerate(self._sample) if storage_id(y) == own]
         if mapped and not self.copies_inputs:
-            self.copies_inputs = self.sees_all = True
+            self.copies_inputs = True
             raise Interruption(self)
         if mapped:
             self.state.made[own] = None

@@ -42,7 +42,6 @@ class Schedule:
         self.loops_because: str | None = None
         self.notes: list[str] = []
         self._first_split: str | None = None  # where it was
-        self._has_watched_draws = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -158,8 +157,7 @@ class Schedule:
     ) -> tuple[list[Tensor], Any]:
         """The result of one of `count` samples, as a batch of one.
 
-        Watching every operator is slow, so after the first sample a draw is looked for only once a
-        generator has moved.
+        Watching every operator is slow, so a draw is looked for only once a generator has moved.
         """
         watcher, randomness = self.watcher, self.randomness
 
@@ -169,8 +167,8 @@ class Schedule:
             copies = bool(watcher.state.journal.changes)  # A result may be what was written to.
             return [x[None].clone() if copies else x[None] for x in tensors], form
 
+        watches = not randomness.has_values
         for _ in range(1000 + 30 * count):
-            watches, self._has_watched_draws = not self._has_watched_draws, randomness.has_values
             with watching_draws(randomness.notice) if watches else nullcontext():
                 found = self._attempt(alone, path, watches)
             if isinstance(found, Interruption):
@@ -181,7 +179,7 @@ class Schedule:
                 return found
             else:
                 randomness.rewind()
-                self._has_watched_draws = False
+                watches = True
             del found
         raise ValueError(
             "f does not take the same branch twice for one sample; use torch.where, pass "

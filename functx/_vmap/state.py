@@ -94,7 +94,10 @@ class State:
 
     def _assigned_buffers(self) -> dict[Any, Tensor]:
         found = {}
-        for module, table, name in self.journal.assignments():
+        assignments = self.journal.assignments()
+        if not assignments:  # Then there is no need to look again before the next run.
+            self.journal.modules = {}
+        for module, table, name in assignments:
             if table is buffer_table(module):
                 if self.batches(table[name]):
                     raise ValueError(WRITES_A_SAMPLE)

@@ -43,7 +43,6 @@ class Watcher(PortableKernels):
         branches: Of the current run, or None if that is of one sample without `vmap`.
         interruption: The first of the current run.
         is_on: Whether the call is still going. A checkpoint may use this mode again later.
-        sees_all: Whether `run` must get every call, and not only those that have a rule.
         checkpoints: Whether torch's checkpoint will run a part of this run again.
         wrote_to_a_view: If so, a backward pass will write into its cotangent.
     """
@@ -53,14 +52,14 @@ class Watcher(PortableKernels):
         self.randomness, self.state = randomness, State()
         self.branches: Branches | None = None
         self.interruption: Interruption | None = None
-        self.is_on, self.sees_all, self._was_packing = True, False, is_packing()
+        self.is_on, self._was_packing = True, is_packing()
         self._batched_makers: set[Any] = set()  # of fresh tensors that get a sample's values
 
     def start_run(self, branches: Branches | None) -> None:
         """Forget the last run. Call it inside the `vmap`, if there is one."""
         PortableKernels.__init__(self)
         self.branches, self.checkpoints, self.wrote_to_a_view = branches, False, False
-        self._marker = None if branches is None else batched_by_all()
+        self._marker = batched_by_all() if branches and self._batched_makers else None
 
     @only_inlined
     def __torch_function__(
@@ -68,7 +67,9 @@ class Watcher(PortableKernels):
     ) -> Any:
         if func in _LOOKS or is_dynamo_compiling():  # The first `torch.cond` loads the compiler.
             return func(*args, **kwargs or {})
-        is_special = kwargs or self.followers or self.sees_all or is_packing() or _is_special(func)
+        is_special = (
+            kwargs or self.followers or _is_special(func) or has_rules(func) or self.sees_all()
+        )
         kwargs = kwargs or {}
         if not self.is_on:
             return self.run(func, types, args, kwargs)
@@ -81,6 +82,10 @@ class Watcher(PortableKernels):
         if self.branches and type(result) is Tensor and is_batched_at(result, self.state.level):
             return result
         return self._noted(result, func, args, kwargs)
+
+    def sees_all(self) -> bool:
+        """Whether `run` must now get every call, and not only those that have a rule."""
+        return is_packing()
 
     def _special(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if (method := _method_for(func)) is not None:
@@ -105,9 +110,9 @@ class Watcher(PortableKernels):
 
     def batched(self, x: Tensor) -> Tensor:
         """A copy of `x` for each sample, into which that can write its own values."""
-        if self._marker is None or self.state.batches(x):
+        if self.branches is None or self.state.batches(x):
             return x
-        return batched_as(self._marker, x)
+        return batched_as(batched_by_all() if self._marker is None else self._marker, x)
 
     def _noted(self, result: Any, func: Any, args: Any, kwargs: Any) -> Any:
         """`result`, once its fresh tensors are known as such, and batched if they need to be."""
@@ -256,8 +261,8 @@ def _method_for(func: Any) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _is_special(func: Any) -> bool:
-    """Whether a call of `func` with only positional arguments needs more than making it."""
-    if has_rules(func) or func in FOLLOWERS or func in _PRODUCTS or _method_for(func):
+    """Whether a call of `func` needs more than its rules, even with only positional arguments."""
+    if func in FOLLOWERS or func in _PRODUCTS or _method_for(func):
         return True
     return getattr(func, "__name__", "") in ("poisson", "binomial")  # These take a generator.
 

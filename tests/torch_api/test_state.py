@@ -6,7 +6,7 @@ from torch.func import functional_call, vmap
 from torch.utils.checkpoint import checkpoint
 
 from functx._torch.graph import leaf_of, matrix_product, saved
-from functx._torch.modules import buffer_table, parameter_table
+from functx._torch.modules import buffer_table, child_table, parameter_table
 from functx._torch.operators import written_positions
 from functx._torch.saved import is_packing
 from functx._torch.wrappers import is_view, storage_id
@@ -56,3 +56,8 @@ def test_a_matrix_product_is_read_off_its_node():
         assert leaf_of(node.next_functions[product.first][0]) is saved(node, product.left) is a
         assert leaf_of(node.next_functions[product.first + 1][0]) is saved(node, product.right) is b
     assert matrix_product((a * b).grad_fn) is leaf_of((a * b).grad_fn) is None
+
+
+def test_the_table_of_children():
+    module = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Tanh()))
+    assert child_table(module) == dict(module.named_children())

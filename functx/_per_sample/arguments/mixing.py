@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from functx._core import pytree
 from functx._core.log import log_slow_path
 from functx._core.rounding import differing
+from functx._effects.generators import Generators
 from functx._per_sample.arguments.batch import Batch
+from functx._per_sample.arguments.modules import holding
 from functx._per_sample.arguments.outputs import kept
 from functx._per_sample.arguments.problem import Problem
 from functx._torch.calls import Calls
@@ -26,8 +27,8 @@ _NO_GRAPH = "None of the inputs have requires_grad"  # which torch's checkpoint 
 _PASSED = weakref.WeakKeyDictionary[nn.Module, set[Any]]()  # the settings that each has passed in
 
 
-def refuse_mixing(problem: Problem, batch: Batch, draws: bool, reached: Any) -> None:
-    """Raise if a sample's outputs depend on the others. `draws` says whether `f` may draw."""
+def refuse_mixing(problem: Problem, batch: Batch, foreign: Generators, reached: Any) -> None:
+    """Raise if a sample's outputs depend on the others. `foreign` are as the call found them."""
     module: Any = problem.request.f
     setting = (
         *[(id(layer), layer.training) for _, layer in problem.layers],
@@ -35,6 +36,7 @@ def refuse_mixing(problem: Problem, batch: Batch, draws: bool, reached: Any) -> 
     )
     if setting in _PASSED.get(module, ()) or (other := _unlike_the_first(batch)) is None:
         return
+    draws = problem.request.randomness != "error" or foreign.drawn() is not None
     randomness = Randomness("same" if draws else "error", problem.device, reached)
     watcher = Watcher(randomness)
     try:
@@ -77,14 +79,12 @@ def _run(problem: Problem, batch: Batch, watcher: Watcher) -> tuple[list[Tensor]
         return result
 
     params = pytree.unflatten(problem.params.skeleton, [*map(_not_zero, problem.params.leaves)])
-    swapped = {name: params[key] for name, key in problem.names.items()}
-    module: Any = request.f
     args, named = batch.arguments(batch.tensors)
     watcher.state.start_run()
     watcher.randomness.start_run()
     watcher.start_run(None)
-    with watcher, Calls(noting):
-        result = functional_call(module, swapped, args, named, tie_weights=False)
+    with holding(problem.places, params), watcher, Calls(noting):
+        result = request.f(*args, **named)
     output = kept(request._replace(of_loss=False), result, request.mask)[0]
     leaves = [y for y in pytree.flatten(output).leaves if isinstance(y, Tensor)]
     return [y for y in leaves if y.shape[:1] == (3,) and y.is_floating_point()], reads

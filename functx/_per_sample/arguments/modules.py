@@ -3,13 +3,15 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
 from functx._core.checks import describe
 from functx._core.pytree import Tree
 from functx._torch.modules import buffer_table, mixes_the_batch, parameter_table
+
+Place: TypeAlias = tuple[dict[str, Any], str, str]  # a module's table, a name in it, and a key
 
 _released = threading.Condition()
 _borrowers: dict[nn.Module, int] = {}  # the thread that has swapped each module's parameters
@@ -22,7 +24,7 @@ def adds_batch_dim(f: object) -> bool:
 
 @contextmanager
 def borrowed(f: object) -> Iterator[None]:
-    """Keep other threads' calls waiting, since `functional_call` changes a module for all."""
+    """Keep other threads' calls waiting, since `holding` changes a module for all."""
     thread = threading.get_ident()
     layers = list(f.modules()) if isinstance(f, nn.Module) else []
     with _released:
@@ -38,15 +40,15 @@ def borrowed(f: object) -> Iterator[None]:
             _released.notify_all()
 
 
-def replaced_names(layers: list[tuple[str, nn.Module]], params: Tree) -> dict[str, str]:
-    """For each name in a module, the key of `params` that replaces it, tied weights included.
+def places_of(layers: list[tuple[str, nn.Module]], params: Tree) -> list[Place]:
+    """Each place in a module that an entry of `params` fills, those of tied weights included.
 
     Refuses `params` that are not the module's, and a module that mixes its samples.
     """
     fix = "pass params_of(module), or some of its entries"
     if not isinstance(params, Mapping):
         raise TypeError(f"params must be a dict when f is a module, got {describe(params)}; {fix}")
-    own = {}
+    own, places = {}, []
     for path, layer in layers:
         if mixes_the_batch(layer):
             state = "is in training mode" if layer.training else "has no running statistics"
@@ -54,8 +56,10 @@ def replaced_names(layers: list[tuple[str, nn.Module]], params: Tree) -> dict[st
                 f"{type(layer).__name__} '{path}' of f {state}, so it mixes the samples of a "
                 "batch; call .eval() on a BatchNorm that tracks its statistics, or use GroupNorm"
             )
-        for name, value in [*parameter_table(layer).items(), *buffer_table(layer).items()]:
-            own[f"{path}.{name}" if path else name] = value
+        for table in (parameter_table(layer), buffer_table(layer)):
+            for name, value in table.items():
+                own[f"{path}.{name}" if path else name] = value
+                places.append((table, name))
     keys: dict[Tensor, str] = {}
     for name, value in params.items():
         if own.get(name) is None:
@@ -70,7 +74,20 @@ def replaced_names(layers: list[tuple[str, nn.Module]], params: Tree) -> dict[st
                 f"params has both {keys[own[name]]!r} and {name!r}, which are tied; {fix}"
             )
         keys[own[name]] = name
-    return {name: keys[value] for name, value in own.items() if value in keys}
+    return [(table, name, keys[table[name]]) for table, name in places if table[name] in keys]
+
+
+@contextmanager
+def holding(places: list[Place], params: Tree) -> Iterator[None]:
+    """What `functional_call` does around a call, without looking up each name again."""
+    before = [table[name] for table, name, _ in places]
+    try:
+        for table, name, key in places:
+            table[name] = params[key]
+        yield
+    finally:
+        for (table, name, _), x in zip(places, before, strict=True):
+            table[name] = x
 
 
 def check_batch_first(module: nn.Module) -> None:

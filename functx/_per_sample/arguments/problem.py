@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from functx._core import pytree
 from functx._core.memory import check_fits
@@ -28,7 +27,7 @@ class Problem:
         held: How many samples' Jacobians the caller holds at once, if more than a piece's.
         check: May refuse the outputs of `f` before any backward pass.
         layers: Those of `f` by path, if it is a module.
-        names: For each name in that module that `params` replace, the key that does.
+        places: Where that module holds the tensors that `params` replace.
     """
 
     def __init__(self, request: Request, params: Tree) -> None:
@@ -37,7 +36,7 @@ class Problem:
         self.check: Callable[[Outputs], None] | None = None
         self.layers = [*f.named_modules(remove_duplicate=False)] if isinstance(f, nn.Module) else []
         leaves, skeleton = self.params
-        self.names = modules.replaced_names(self.layers, params) if self.layers else {}
+        self.places = modules.places_of(self.layers, params) if self.layers else {}
         self.device = leaves[0].device
         self.layout = Layout(skeleton, [tuple(x.shape) for x in leaves], [x.dtype for x in leaves])
         # Factors are summed in float32, so in half precision they pay at any size.
@@ -63,8 +62,8 @@ class Problem:
             own = [(x.unsqueeze(0) if batched else x).clone() for x in sample]  # `f` may write.
             args, named = batch.arguments(own)
             if isinstance(request.f, nn.Module):
-                swapped = {name: params[key] for name, key in self.names.items()}
-                result = functional_call(request.f, swapped, args, named, tie_weights=False)
+                with modules.holding(self.places, params):
+                    result = request.f(*args, **named)
             else:
                 result = request.f(params, *args, **named)
         output, aux = kept(request, result, mask)

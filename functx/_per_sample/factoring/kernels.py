@@ -21,6 +21,7 @@ from functx._torch.calls import tensors_in
 from functx._torch.intercepting import handlers
 from functx._torch.questions import is_eager
 from functx._torch.running import in_forward_ad, transform_count
+from functx._torch.saved import is_packing
 from functx._torch.wrappers import is_batched, is_view
 from functx._vmap import Interruption, Randomness, Watcher
 
@@ -91,10 +92,12 @@ class KernelWatcher(Watcher):
     def start_run(self, branches: Any) -> None:
         super().start_run(branches)
         self.unrecorded: dict[int, Tensor] = {}
-        self.sees_all = branches is None and self.is_plain
         self.parameters = OwnParameters()
         self._has_relied_on_that = False
         self._depth = transform_count() + (branches is not None or not self.is_plain)  # with `vjp`
+
+    def sees_all(self) -> bool:
+        return is_packing() or (self.branches is None and not torch.is_grad_enabled())
 
     def run(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.branches is None:

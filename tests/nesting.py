@@ -43,7 +43,11 @@ def assert_lawful(f, plain, *args, wrt=None, batched=None, fullgraph=False, fini
 
 
 def assert_nests(f, plain, *args, wrt=None, batched=None, depth=3):
-    """Every stack of vmap, grad, jacrev and jacfwd, up to `depth`."""
+    """Every stack of vmap, grad, jacrev and jacfwd, up to `depth`.
+
+    Stacks that differ only in the mode of a Jacobian have one answer, which is found once.
+    """
+    answers = {}
     wrt, batched = _floating(args, wrt), _all(args, batched)
     origin = torch.zeros(DIRECTIONS, dtype=torch.float64, device=args[0].device)
     for length in range(depth + 1):
@@ -55,7 +59,10 @@ def assert_nests(f, plain, *args, wrt=None, batched=None, depth=3):
                     g = _apply(name, g, mapper, batched, in_dim=-(level % 2))
                 return g(origin, *args)
 
-            _compare(run, f, plain, "(".join([*stack, "f"]) + ")" * length)
+            twin = tuple(name.replace("jacfwd", "jacrev") for name in stack)
+            if twin not in answers:
+                answers[twin] = _quietly(run, plain, loop)
+            _compare_with(answers[twin], run, f, "(".join([*stack, "f"]) + ")" * length)
 
 
 def assert_each_argument(f, plain, *args, wrt=None, batched=None):
@@ -396,7 +403,10 @@ def _quietly(g, *args, **kwargs):
 
 
 def _compare(run, f, plain, label):
-    wanted = _quietly(run, plain, loop)
+    _compare_with(_quietly(run, plain, loop), run, f, label)
+
+
+def _compare_with(wanted, run, f, label):
     try:
         got = run(f, vmap)
     except Exception as error:

@@ -50,8 +50,8 @@ def make_plan(
 ) -> Plan:
     """Factor the parameters whose Jacobians have more entries than their factors and `smallest`."""
     rows, factored, opaque = y.numel(), {}, []
+    starts = _starts_below_head(y) if smallest < NEVER else []
     sizes = [rows * x.numel() for x in params]
-    starts = _starts_below_head(y) if max(sizes) > smallest else []
     matrices = [at for at, x in enumerate(params) if x.ndim > 1 and sizes[at] > smallest]
     if matrices and y.grad_fn is not None:
         consumers = consumers if consumers and not starts else consumers_in(y, starts)

@@ -1,6 +1,6 @@
 """Stand-ins for the operators of torch that a transform cannot run, or gets wrong."""
 
-from functx._portable import operators
+from functx._portable import operators, special
 from functx._portable.applying import has_rules
 from functx._portable.followers import FOLLOWERS
 from functx._portable.mode import PortableKernels, seeing_hidden_calls, transformable
@@ -13,5 +13,6 @@ __all__ = [
     "has_rules",
     "operators",
     "seeing_hidden_calls",
+    "special",
     "transformable",
 ]

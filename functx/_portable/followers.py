@@ -23,8 +23,13 @@ class Follower:
         """Make a call. `proceed(func, args, kwargs)` makes one by the other rules."""
         raise NotImplementedError
 
+    def is_idle(self) -> bool:
+        """Whether it has nothing to remember after its first call, so that it need see no more."""
+        return False
+
 
 FOLLOWERS: dict[Any, list[type[Follower]]] = {}
+KINDS: list[type[Follower]] = []  # Each sees the calls with which the later ones proceed.
 
 _K = TypeVar("_K", bound=type[Follower])
 
@@ -33,7 +38,8 @@ def follows(*functions: Any) -> Callable[[_K], _K]:
     """Ask the decorated class at each call of `functions` whether it starts."""
 
     def register(kind: _K) -> _K:
-        for func in functions:
+        KINDS.append(kind)
+        for func in dict.fromkeys(functions):
             FOLLOWERS.setdefault(func, []).append(kind)
         return kind
 

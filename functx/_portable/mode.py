@@ -5,17 +5,20 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
+import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from functx._core.checks import check_callable, named_after
-from functx._portable.applying import apply_rules
+from functx._portable.applying import apply_rules, has_rules
 from functx._portable.custom_functions import apply_custom_function
-from functx._portable.followers import FOLLOWERS, Follower
+from functx._portable.followers import FOLLOWERS, KINDS, Follower
 from functx._portable.scripts import call_script
 from functx._torch.constants import only_inlined
 from functx._torch.redirecting import Redirection
 from functx._torch.spellings import is_mode_on
+from functx._torch.watched import saving_hook, traced_graph_id
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -68,26 +71,50 @@ class PortableKernels(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.followers: dict[type[Follower], Follower] = {}
+        self._graph = traced_graph_id() if is_dynamo_compiling() else None
+        self._saving_hook = None if is_dynamo_compiling() else saving_hook()
 
     @only_inlined
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in FOLLOWERS:
-            for kind in FOLLOWERS[func]:
-                if kind not in self.followers and kind.starts_at(func, args, kwargs):
-                    self.followers[kind] = kind()
-        if not self.followers:
+        if is_dynamo_compiling():  # It cannot look up a method that is written in Python.
+            if func is Tensor.__rtruediv__:
+                with self:
+                    return args[0].reciprocal() * args[1]
+            if func is Tensor.__rpow__:
+                func, args = torch.pow, args[::-1]
+            elif func is Tensor.__pow__ or func is Tensor.__ipow__:
+                func = Tensor.pow if func is Tensor.__pow__ else Tensor.pow_
+        elif not (self.followers or func in FOLLOWERS or has_rules(func)):
+            return func(*args, **kwargs)
+        if not ((self.followers or func in FOLLOWERS) and self._may_follow()):
             return apply_rules(self, transformable, func, args, kwargs)
+        started = []
+        for kind in FOLLOWERS.get(func, ()):
+            if kind not in self.followers and kind.starts_at(func, args, kwargs):
+                self.followers[kind] = kind()
+                started.append(kind)
         run: Any = partial(apply_rules, self, transformable)
-        for follower in self.followers.values():
-            run = partial(follower.run, run)
-        return run(func, args, kwargs)
+        for kind in KINDS:
+            if kind in self.followers:
+                run = partial(self.followers[kind].run, run)
+        result = run(func, args, kwargs)
+        for kind in started:
+            if self.followers[kind].is_idle():
+                del self.followers[kind]
+        return result
 
     def again(self) -> "PortableKernels":
         """The mode for a checkpoint to run a part of `f` in again, under transforms of its own."""
         return PortableKernels()
+
+    def _may_follow(self) -> bool:
+        """Not in another compiled graph, nor in a torch checkpoint, which reruns with no mode."""
+        if is_dynamo_compiling():
+            return self._graph == traced_graph_id()
+        return saving_hook() in (None, self._saving_hook)
 
 
 _REDIRECTION = Redirection(

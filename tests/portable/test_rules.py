@@ -22,6 +22,7 @@ pytestmark = [
 
 # These need float32, another device, a module or a layout to show their faults, in other tests.
 TESTED_ELSEWHERE = {"as_strided", "as_strided_scatter", "cell", "data_ptr", "is_left_aligned"}
+TESTED_ELSEWHERE |= {"hypot", "pow", "sinc"}
 TESTED_ELSEWHERE |= {"network", "pack", "pad"}
 TESTED_ELSEWHERE |= {"i0", "i0e", "i1", "i1e", "spherical_j0", "with_slope"}
 TESTED_ELSEWHERE |= {"bernoulli", "clamp", "complex_silu", "corrcoef", "cov", "draw_like"}

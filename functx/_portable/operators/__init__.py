@@ -22,6 +22,7 @@ from functx._portable.operators import (  # noqa: F401
     norms,
     polar,
     polynomials,
+    powers,
     pseudoinverses,
     reading,
     recurrent,

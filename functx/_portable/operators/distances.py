@@ -7,7 +7,7 @@ derivative. The others are made of torch's norms.
 import torch
 from torch import Tensor
 
-from functx._portable.operators.norms import norm
+from functx._portable.operators.norms import Vectors, measures, norm, note_measure
 from functx._portable.rules import (
     differentiated,
     differentiates,
@@ -28,12 +28,16 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | str | Non
     return norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 
-@differentiates("_euclidean_dist", when=differentiated)
-def _euclidean_by_product(x1: Tensor, x2: Tensor) -> Tensor:
-    """The same one product as torch's, so that both round to zero at the same pairs."""
+def squared_distances(x1: Tensor, x2: Tensor) -> Tensor:
+    """By the same one product as torch's, so that both round to zero at the same pairs."""
     a, b = (x.square().sum(-1, keepdim=True) for x in (x1, x2))
     left = torch.cat([-2 * x1, a, torch.ones_like(a)], -1)
-    squares = left @ torch.cat([x2, torch.ones_like(b), b], -1).mT
+    return left @ torch.cat([x2, torch.ones_like(b), b], -1).mT
+
+
+@differentiates("_euclidean_dist", when=differentiated)
+def _euclidean_by_product(x1: Tensor, x2: Tensor) -> Tensor:
+    squares = squared_distances(x1, x2)
     return torch.where(squares <= 0, 0, torch.where(squares <= 0, 1, squares).sqrt())
 
 
@@ -41,23 +45,40 @@ def _is_matrix(input: Tensor, p: float = 2.0) -> bool:
     return input.ndim == 2 and input.shape[1] > 0 and p >= 0
 
 
-@replaces("pdist", "_pdist_forward", when=differentiated, only=_is_matrix)
-def _pdist(input: Tensor, p: float = 2.0) -> Tensor:
+def _pairs(input: Tensor, p: float = 2.0) -> Vectors:
     rows, columns = torch.triu_indices(len(input), len(input), 1, device=input.device)
     points = widened(input)
-    return norm(points[rows] - points[columns], p, -1).to(input.dtype)
+    return Vectors(points[rows] - points[columns], p, -1)
 
 
-@differentiates("dist", when=in_forward_mode)
-def _dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
-    return norm(input - other, p, None)
+@replaces("pdist", "_pdist_forward", when=differentiated, only=_is_matrix)
+def _pdist(input: Tensor, p: float = 2.0) -> Tensor:
+    return norm(*_pairs(input, p)).to(input.dtype)
 
 
-@differentiates("pairwise_distance", when=in_forward_mode)
-def pairwise_distance(
+note_measure(["pdist", "_pdist_forward"], _pairs)
+
+
+@measures("hypot")
+def _hypot(input: Tensor, other: Tensor) -> Vectors:
+    return Vectors(torch.stack(torch.broadcast_tensors(input, other)), 2, 0)
+
+
+@measures("dist")
+def _dist(input: Tensor, other: Tensor, p: float = 2) -> Vectors:
+    return Vectors(input - other, p, None)
+
+
+@measures("pairwise_distance")
+def _pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, keepdim: bool = False
-) -> Tensor:
-    return norm(x1 - x2 + eps, p, -1)
+) -> Vectors:
+    return Vectors(x1 - x2 + eps, p, -1)
+
+
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float, eps: float) -> Tensor:
+    """The distances between the vectors along the last dim."""
+    return norm(*_pairwise_distance(x1, x2, p, eps))
 
 
 @differentiates("cosine_similarity", when=in_forward_mode)

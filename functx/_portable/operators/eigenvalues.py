@@ -1,35 +1,46 @@
-"""Eigendecompositions in forward mode.
+"""Eigendecompositions, in forward mode and at values that repeat.
 
 torch's formula divides by the zero gap between an eigenvalue and itself, which a reverse pass over
 it turns into NaN. For a general matrix it also calls `solve`. No finite spelling has the same
-derivatives, so this is the one rule that is a custom Function.
+derivatives, so this rule is a custom Function.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from functx._core.modes import full_precision
+from functx._portable.operators.norms import moves
 from functx._portable.operators.solves import solve
+from functx._portable.operators.triangles import hermitian_from
 from functx._portable.rules import replaces, widened
-from functx._torch.constants import while_tracing
-from functx._torch.running import forward_grad_enabled, in_forward_ad, running_transforms
+from functx._portable.whole import apply_whole, kept_whole, refuses_functions
+from functx._torch.running import (
+    forward_grad_enabled,
+    in_forward_ad,
+    running_transforms,
+)
+from functx._torch.watched import can_read_cheaply, may_be_set
+
+
+def _over_gaps(P: Tensor, L: Tensor) -> Tensor:
+    """`P / gaps`, and zero between equal values. `special/repeated.py` raises if that counts."""
+    gaps = L.unsqueeze(-2) - L.unsqueeze(-1)
+    return torch.where(gaps == 0, 0, P / torch.where(gaps == 0, 1, gaps))
 
 
 def _tangents(dA: Tensor, L: Tensor, V: Tensor, hermitian: bool) -> tuple[Tensor, Tensor]:
     """`dL = diag(P)` and `dV = V (P / gaps)`, where `P = V⁻¹ dA V`. The columns keep norm 1."""
     dA = dA.to(V.dtype)
     P = V.mH @ (dA + dA.mH) @ V / 2 if hermitian else solve(V, dA @ V)
-    own = torch.eye(L.shape[-1], dtype=torch.bool, device=L.device)
-    dL = P.diagonal(0, -2, -1)
-    dV = V @ torch.where(own, 0, P / torch.where(own, 1, L.unsqueeze(-2) - L.unsqueeze(-1)))
+    dL, dV = P.diagonal(0, -2, -1), V @ _over_gaps(P, L)
     if hermitian:
         return dL.real, dV
     return dL, dV - V * (V.conj() * dV).real.sum(-2, keepdim=True)
 
 
+@kept_whole
 class _Decomposition(torch.autograd.Function):
     """`eigh(A, triangle)`, or `eig(A)` if `triangle` is None."""
 
@@ -57,60 +68,58 @@ class _Decomposition(torch.autograd.Function):
         if not ctx.hermitian:
             gV = gV - V * (V.conj() * gV).real.sum(-2, keepdim=True)
         own = torch.eye(L.shape[-1], dtype=torch.bool, device=L.device)
-        gaps, turns = (L.unsqueeze(-2) - L.unsqueeze(-1)).conj(), V.mH @ gV
-        # Equal eigenvalues do no harm where nothing depends on their vectors.
-        gaps = torch.where(own | ((gaps == 0) & (turns == 0)), 1, gaps)
-        gP = torch.where(own, gL.unsqueeze(-1), turns / gaps)
+        gP = torch.where(own, gL.unsqueeze(-1), _over_gaps(V.mH @ gV, L.conj()))
         gA = V @ (gP + gP.mH) @ V.mH / 2 if ctx.hermitian else solve(V.mH, gP @ V.mH)
         return gA if ctx.dtype.is_complex else gA.real, None
 
 
-def _apply(A: Tensor, triangle: str | None) -> Any:
-    return _Decomposition.apply(A, triangle)
+def repeats(values: Tensor) -> Tensor:
+    """Which of a matrix's values equal another, to the rounding of their decomposition."""
+    values, size = values.detach(), values.shape[-1]
+    rounding = values.abs().amax(-1, True) * (8 * size**0.5 * torch.finfo(values.dtype).eps)
+    return ((values.unsqueeze(-1) - values.unsqueeze(-2)).abs() <= rounding[..., None]).sum(-1) > 1
 
 
-@while_tracing
-def _keep_whole() -> None:
-    """The compiler would trace `forward` and drop the rules. Asking on import would load it."""
-    torch.compiler.allow_in_graph(_apply)
-
-
-def _decomposition(A: Tensor, triangle: str | None) -> Any:
-    if is_dynamo_compiling():
-        _keep_whole()
+def _decomposition(func: Any, A: Tensor, triangle: str | None) -> Any:
+    """The values and vectors, where `func` gives those or the values alone."""
+    A = A if triangle is None else hermitian_from(A, triangle.upper() == "U")
+    own = (A,) if triangle is None else (A, triangle)
+    if _is_torch_s_right() and (refuses_functions() or can_read_cheaply(A)):
+        result = func(*own)
+        parts = [result] if isinstance(result, Tensor) else result
+        if refuses_functions() or not (A.numel() and may_be_set(repeats(parts[0]))):
+            return parts
     with full_precision(A.device):
-        return _apply(widened(A), triangle)
+        return apply_whole("_Decomposition", widened(A), triangle)
 
 
-def _needs_the_function(_: Any) -> bool:
-    if not in_forward_ad() or is_dynamo_compiling():
-        return in_forward_ad()
-    kinds = [transform.kind for transform in running_transforms()]
-    if "Functionalize" not in kinds:
-        return True
-    if "Jvp" in [kind for kind in kinds if kind in ("Grad", "Jvp")][1:]:
+def _is_torch_s_right() -> bool:
+    """Whether torch's own derivatives are, at distinct values."""
+    if not (in_forward_ad() and refuses_functions()):
+        return not in_forward_ad()
+    if "Jvp" in [t.kind for t in running_transforms() if t.kind in ("Grad", "Jvp")][1:]:
         raise NotImplementedError(
             "torch's derivatives of a forward derivative of eig and eigh are wrong, and "
             "functionalize refuses the Function that mends them; leave functionalize out"
         )
-    return False
+    return True
 
 
-@replaces("linalg_eigh", "_linalg_eigh", when=_needs_the_function)
+@replaces("linalg_eigh", "_linalg_eigh", when=moves)
 def _eigh(A: Tensor, UPLO: str = "L", compute_v: bool = True) -> Any:
-    return torch.return_types.linalg_eigh(_decomposition(A, UPLO))  # type: ignore[attr-defined]
+    return torch.return_types.linalg_eigh(_decomposition(torch.linalg.eigh, A, UPLO))  # type: ignore[attr-defined]
 
 
-@replaces("linalg_eigvalsh", when=_needs_the_function)
+@replaces("linalg_eigvalsh", when=moves)
 def _eigvalsh(A: Tensor, UPLO: str = "L") -> Any:
-    return _decomposition(A, UPLO)[0]
+    return _decomposition(torch.linalg.eigvalsh, A, UPLO)[0]
 
 
-@replaces("linalg_eig", when=_needs_the_function)
+@replaces("linalg_eig", when=moves)
 def _eig(A: Tensor) -> Any:
-    return torch.return_types.linalg_eig(_decomposition(A, None))  # type: ignore[attr-defined]
+    return torch.return_types.linalg_eig(_decomposition(torch.linalg.eig, A, None))  # type: ignore[attr-defined]
 
 
-@replaces("linalg_eigvals", "_linalg_eigvals", when=_needs_the_function)
+@replaces("linalg_eigvals", "_linalg_eigvals", when=moves)
 def _eigvals(A: Tensor) -> Any:
-    return _decomposition(A, None)[0]
+    return _decomposition(torch.linalg.eigvals, A, None)[0]

@@ -1,0 +1,99 @@
+"""Eigenvalues and singular values that repeat."""
+
+import pytest
+import torch
+from torch.func import grad, hessian, jacfwd, jacrev
+from torch.linalg import eig, eigh, eigvals, eigvalsh, svd, svdvals
+from torch.testing import assert_close
+
+from functx import transformable
+from tests.portable.special.comparing import T, compiled, moving, run
+
+DIAGONAL = T([1.0, 1, 2]).diag()
+TURN = T([[0.0, 1, 2], [-1, 0, 0.5], [-2, -0.5, 0]]).matrix_exp()
+MATRICES = {"exactly": DIAGONAL, "to rounding": TURN @ DIAGONAL @ TURN.T}
+
+each_matrix = pytest.mark.parametrize("A", MATRICES.values(), ids=MATRICES)
+
+
+def of_symmetric(f, A):
+    return transformable(moving(lambda A: f((A + A.mT) / 2), A))
+
+
+def logarithm(A):
+    L, V = eigh(A)
+    return (V * L.log()) @ V.mT
+
+
+def exponential(A):
+    L, V = eig(A)
+    return ((V * L.exp()) @ V.inverse()).real
+
+
+def polar(A):
+    U, _, Vh = svd(A)
+    return U @ Vh
+
+
+@each_matrix
+@pytest.mark.parametrize("f", [logarithm, exponential, polar])
+def test_their_vectors_raise(f, A):
+    for stack in ("r", "f", "a", "vr"):
+        with pytest.raises(ValueError, match="whose values repeat"):
+            run(stack, of_symmetric(f, A))
+
+
+@each_matrix
+@pytest.mark.parametrize("values", [eigvalsh, svdvals, lambda A: eigh(A)[0], eigvals])
+def test_sums_of_them_have_one_derivative(values, A):
+    f = of_symmetric(lambda A: values(A).exp().sum().real, A)
+    wanted = run("a", of_symmetric(lambda A: A.matrix_exp().trace(), A))
+    for stack in ("r", "f", "a"):
+        assert_close(run(stack, f), wanted)
+    for stack in ("fr", "rr", "ff", "aa"):
+        with pytest.raises(ValueError, match="values that repeat"):
+            run(stack, f)
+
+
+@each_matrix
+def test_a_distinct_value_and_its_vector(A):
+    for f, stacks in [
+        (lambda A: eigh(A)[0][-1], ("r", "fr", "rr")),
+        (lambda A: eigh(A)[1][:, -1] ** 2, ("r", "f")),
+    ]:
+        f = of_symmetric(f, A)
+        for stack in stacks:
+            lower = f if len(stack) == 1 else jacrev(f)
+            steps = 1e-6 * torch.eye(2, dtype=A.dtype)
+            wanted = torch.stack([(lower(h) - lower(-h)) / 2e-6 for h in steps])
+            assert_close(run(stack, f), wanted, rtol=1e-5, atol=1e-6)
+
+
+def test_vectors_that_count_for_nothing():
+    def pseudo_inverse(x):
+        L, V = eigh(x.outer(x))
+        return (V * torch.where(L > 1e-9, 1 / L, 0)) @ V.mT
+
+    x = T([1.0, 2, 3])
+    wanted = jacrev(lambda x: x.outer(x) / x.dot(x) ** 2)(x)
+    assert_close(jacrev(transformable(pseudo_inverse))(x), wanted)
+
+
+def test_a_matrix_that_does_not_move():
+    f = transformable(lambda t: (t * t * logarithm(DIAGONAL)).sum())
+    assert_close(hessian(f)(T(1.0)), 2 * T(2.0).log())
+
+
+def test_vectors_that_are_returned():
+    f = transformable(lambda A: eigh(A)[1])
+    assert jacfwd(f)(DIAGONAL)[:, :2].isnan().any()
+    with pytest.raises(ValueError, match="whose values repeat"):
+        jacrev(f)(DIAGONAL)
+
+
+def test_compiled():
+    f = transformable(lambda A: logarithm(A).sum())
+    g, distinct = compiled(grad(f)), T([1.0, 3, 2]).diag()
+    assert_close(g(distinct), grad(f)(distinct))
+    with pytest.raises(ValueError, match="whose values repeat"):
+        g(DIAGONAL)

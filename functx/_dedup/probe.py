@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from functx._dedup.comparing import any_differ
-from functx._dedup.cotangents import has_own_rules, has_zero_weight, require_linear
+from functx._dedup.cotangents import has_own_rules, require_linear, zero_factors
 from functx._dedup.mixing import Slices
 from functx._dedup.overflow import widened
 from functx._dedup.rows import take_rows
@@ -23,7 +23,7 @@ from functx._torch.intercepting import handlers
 from functx._torch.running import outside_transforms
 from functx._torch.saved import is_packing, node_count
 from functx._torch.settings import eager_stance
-from functx._torch.subgraph import recorded_layers
+from functx._torch.subgraph import Edge, recorded_layers
 
 Function: TypeAlias = Callable[[list[Tensor]], list[Tensor]]
 
@@ -47,11 +47,11 @@ class _Run(NamedTuple):
         floats = [dtype for dtype in self.slices.dtypes if dtype.is_floating_point]
         return max([torch.finfo(dtype).eps for dtype in floats], default=0)
 
-    def may_hide_mixing(self) -> bool:
-        """Whether a weight of zero could keep out of the values what its gradient would show."""
+    def hiding_weights(self) -> set[Edge]:
+        """The weights of zero that could keep out of the values what their gradients would show."""
         certain = self.slices.proves_independence(self.outputs)
         narrow = torch.float16 in self.slices.dtypes
-        return not (certain or narrow) and has_zero_weight(self.outputs, self.start)
+        return set() if certain or narrow else zero_factors(self.outputs, self.start)
 
     def differs_from(self, outputs: list[Tensor], slices: Slices) -> bool:
         """In its values, or in a number that the same operators got, which a zero can hide."""
@@ -103,8 +103,9 @@ class Probed:
         probe = self._probe(f, keys, chosen)
         self.dtypes |= probe.slices.dtypes
         rules = has_own_rules(probe.outputs, probe.start)
-        if probe.hooked or rules or probe.may_hide_mixing():
-            self._check_rules(probe, lambda: self._probe(f, keys, chosen[:-1]))
+        only = None if probe.hooked or rules else probe.hiding_weights()
+        if only is None or only:
+            self._check_backward(probe, lambda: self._probe(f, keys, chosen[:-1]), only)
         main = self._run(f, keys, compiled=True)
         if main.hooked > probe.hooked:  # The compiler uses hooks too, while it compiles.
             self._runs.undo()
@@ -156,14 +157,16 @@ class Probed:
             self._mixes(f"f mixes them, in {operator}, and reads the result in Python")
         return _Run(outputs, slices, self._runs.state(), start, has_hooked())
 
-    def _check_rules(self, probe: _Run, without_duplicate: Callable[[], _Run]) -> None:
+    def _check_backward(
+        self, probe: _Run, without_duplicate: Callable[[], _Run], only: set[Edge] | None
+    ) -> None:
         if not recorded_layers(probe.outputs):
             return
         if torch.float16 in probe.slices.dtypes:
             raise NeedsAll("float16 is too narrow to show that f's own backward code is linear")
         fewer = [] if self._runs.drew else without_duplicate().outputs
         with self._runs.aside(), self._runs.watching(Slices([])):
-            require_linear(probe.outputs, fewer, self._start, probe.eps)
+            require_linear(probe.outputs, fewer, self._start, probe.eps, only)
 
     def _explain(self, probe: _Run, again: Callable[[], _Run]) -> None:
         """The probe differs from the main run. Either `f` mixes, or it is not repeatable."""

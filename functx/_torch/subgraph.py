@@ -57,13 +57,14 @@ class Subgraph:
     Attributes:
         nodes: Those nodes.
         exits: The other edges that it meets, as the keys of a dict.
+        border: For each node that has exits, those by the position of their operand.
     """
 
     def __init__(self, roots: Iterable[Tensor], inside: Callable[[Edge], bool]) -> None:
         starts = [y.grad_fn for y in roots if y.grad_fn and inside((y.grad_fn, y.output_nr))]
         self.nodes: list[Any] = list(dict.fromkeys(starts))
         self.exits: dict[Edge, None] = {}
-        self._border: dict[Node, dict[int, Edge]] = {}
+        self.border: dict[Node, dict[int, Edge]] = {}
         seen = set(self.nodes)
         for node in self.nodes:
             for at, edge in enumerate(node.next_functions):
@@ -74,12 +75,12 @@ class Subgraph:
                     self.nodes.append(edge[0])
                 else:
                     self.exits[edge] = None
-                    self._border.setdefault(node, {})[at] = edge
+                    self.border.setdefault(node, {})[at] = edge
 
     def pull_back(
         self, roots: Sequence[Tensor], cotangents: Sequence[Tensor], create_graph: bool = False
     ) -> dict[Edge, Tensor]:
-        """What a backward pass sends to each exit. It keeps the graph.
+        """What a backward pass sends to each of `exits`, which may be thinned. It keeps the graph.
 
         `autograd.grad` alone would run the hooks of the tensors outside, and add to a retained
         `.grad`. So each gradient is taken as it leaves, and those tensors get zeros.
@@ -89,13 +90,13 @@ class Subgraph:
         def take(edges: dict[int, Edge], given: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
             sent = list(given)
             for at, edge in edges.items():
-                if (g := given[at]) is not None:
+                if (g := given[at]) is not None and edge in self.exits:
                     found[edge] = found[edge] + g if edge in found else g
                     sent[at] = torch.zeros_like(g) if g.is_sparse else g.new_zeros(()).expand_as(g)
             return tuple(sent)
 
         def register() -> list[Any]:
-            return [node.register_hook(partial(take, at)) for node, at in self._border.items()]
+            return [node.register_hook(partial(take, at)) for node, at in self.border.items()]
 
         if inputs := [GradientEdge(*edge) for edge in self.exits]:
             with own_hooks(register):

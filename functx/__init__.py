@@ -2,6 +2,7 @@
 
 from functx import plot
 from functx._checkpoint import checkpoint
+from functx._control import cond, scan, while_loop
 from functx._dedup import Dedup, dedup, unique
 from functx._masked import masked_jacfwd, masked_jacrev
 from functx._patches import fold, normalized_unfold, patch_counts, patchwise, scale_grad, unfold
@@ -38,6 +39,7 @@ __all__ = [
     "bincount",
     "checkpoint",
     "clipped_grad",
+    "cond",
     "custom_root",
     "dedup",
     "fold",
@@ -56,6 +58,7 @@ __all__ = [
     "plot",
     "ravel_pytree",
     "scale_grad",
+    "scan",
     "segment_reduce",
     "segment_softmax",
     "sparse_hessian",
@@ -65,4 +68,5 @@ __all__ = [
     "unique",
     "unravel",
     "vmap",
+    "while_loop",
 ]

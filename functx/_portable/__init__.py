@@ -5,8 +5,10 @@ from functx._portable.applying import has_rules
 from functx._portable.followers import FOLLOWERS
 from functx._portable.mode import PortableKernels, seeing_hidden_calls, transformable
 from functx._portable.operators.indexing import Views
+from functx._portable.rules import BODIES
 
 __all__ = [
+    "BODIES",
     "FOLLOWERS",
     "PortableKernels",
     "Views",

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -13,11 +12,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from functx._torch.constants import only_inlined
-from functx._torch.trees import torch_pytree
+from functx._torch.higher_order import CONTROL_FLOW
 
 CallHandler: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
-_CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl", "flex_attention")
+_HOLD_FUNCTIONS = ("cond", "while_loop", "scan", "associative_scan", "map_impl", "flex_attention")
 _SEQUENCES, _SCALARS = (tuple, list), {int, float, bool, str, type(None)}
 
 
@@ -40,41 +39,26 @@ class Calls(TorchFunctionMode):
         if isinstance(func, HigherOrderOperator):
             if is_dynamo_compiling():  # The graph that is made of it comes here again.
                 return func(*args, **kwargs)
-            if is_control_flow(func) and not any(isinstance(x, torch.fx.GraphModule) for x in args):
+            is_graph = any(isinstance(x, torch.fx.GraphModule) for x in args)
+            if func in CONTROL_FLOW or (is_control_flow(func) and not is_graph):
                 with self:
-                    return _cond(*args) if func.name() == "cond" else in_python(func, *args)
+                    return in_python(func, *args)
         return self.handler(func, args, kwargs)
 
 
 def is_control_flow(func: Any) -> bool:
     """Whether `func`, uncompiled, drops the gradient of whatever its functions close over."""
-    return isinstance(func, HigherOrderOperator) and func.name() in _CONTROL_FLOW
+    return isinstance(func, HigherOrderOperator) and func.name() in _HOLD_FUNCTIONS
 
 
 def in_python(func: Any, *args: Any) -> Any:
-    """An operator that `is_control_flow`, as Python's `if` or `while`."""
-    if func.name() == "cond":
-        condition, if_true, if_false, operands = args
-        return (if_true if condition else if_false)(*operands)
-    if func.name() != "while_loop":
+    """An operator that `is_control_flow`, by its entry in `CONTROL_FLOW`."""
+    if func not in CONTROL_FLOW:
         raise ValueError(
             f"f uses torch's {func.name()} operator, which needs the compiler, and here f has to "
-            "run uncompiled; spell it in plain operations"
+            "run uncompiled; spell it in plain operations, or with functx.scan"
         )
-    goes_on, step, carried, fixed = args
-    while goes_on(*carried, *fixed):
-        carried = step(*carried, *fixed)
-    return carried
-
-
-def _cond(condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
-    """`torch.cond`, which under `vmap` takes both branches."""
-    condition = torch.as_tensor(condition).reshape(()).bool()
-    if (flags := torch.func.debug_unwrap(condition)).numel() == 1:
-        return (if_true if flags else if_false)(*operands)
-    return torch_pytree.tree_map(
-        partial(torch.where, condition), if_true(*operands), if_false(*operands)
-    )
+    return CONTROL_FLOW[func](*args)
 
 
 def tensors_in(*values: Any) -> list[Tensor]:

@@ -329,3 +329,30 @@ def _vmap(device, n):
 
 
 JOBS["vmap"] = _vmap
+
+
+@job
+def cond(device, n):
+    branching = vmap(lambda x: fx.cond(x[0] > 0, torch.sqrt, torch.sin, (x,)))
+    return with_gradient(branching, _either_sign(device, n))
+
+
+@job
+def while_loop(device, n):
+    def roots(x):
+        _, y, count = fx.while_loop(
+            lambda left, *_: left > 0,
+            lambda left, y, n: (left - 1, y.sqrt(), n + 1),
+            (x[0].sign(), x, 0),
+        )
+        return y * count
+
+    return with_gradient(vmap(roots), _either_sign(device, n))
+
+
+@job
+def scan(device, n):
+    def smoothed(h):
+        return fx.scan(lambda h, x: ((h + x).tanh(), h), h, np.arange(4, dtype="f4"))[1]
+
+    return with_gradient(smoothed, randn(device, 3 * n))

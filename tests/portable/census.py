@@ -28,7 +28,21 @@ from tests.portable.trials import operators, trials
 
 KINDS = ("wrong", "raises", "refuses", "known")
 # The kind of fault that is left standing in an operator, and the trials in which it is.
-KNOWN = {}
+KNOWN = {
+    # These raise torch's own error, for a shape that depends on a batch or a kernel that reads one.
+    **dict.fromkeys(["__getitem__", "__setitem__", "index_put"], ("raises", "")),
+    **dict.fromkeys(["masked_select", "narrow", "tensor_split"], ("raises", "examples")),
+    **dict.fromkeys(["istft", "to_sparse", "to", "double", "cdouble", "view_copy"], ("raises", "")),
+    **dict.fromkeys(["as_strided", "as_strided.partial_views"], ("raises", "in place")),
+    # torch's Python code reads these parameters as numbers.
+    **dict.fromkeys(
+        ["masked.std", "masked.var", "signal.windows.kaiser"], ("wrong", "for numbers")
+    ),
+}
+# `.backward()` gives a share to a value that is replaced, so it is no guide at their kinks.
+WRONG_AT_TIES = {
+    f"{name}_reduce.{end}" for name in ("scatter", "index") for end in ("amin", "amax")
+}
 
 
 class Report(NamedTuple):
@@ -40,13 +54,13 @@ class Report(NamedTuple):
     seconds: float
 
 
-def _truth(trial):
+def _truth(name, trial):
     """Empty where the call is undefined or random, or its curve leaves the operator's domain."""
     with suppress(RuntimeError, ValueError, IndexError, TypeError):
         y = trial.curve.outputs(ORIGIN)
         if len(y) and y.isfinite().all() and y.equal(trial.curve.outputs(ORIGIN)):
             trial.curve(ORIGIN)  # draws the mix outside the transforms
-            return true_derivatives(trial.curve, trial.stacks, at_kinks=True)
+            return true_derivatives(trial.curve, trial.stacks, at_kinks=name not in WRONG_AT_TIES)
     return {}
 
 
@@ -63,7 +77,7 @@ def examine(name, options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for trial in trials(name, options.samples, options.seed):
-            if draws.random() >= options.share or not (wanted := _truth(trial)):
+            if draws.random() >= options.share or not (wanted := _truth(name, trial)):
                 continue
             count += 1
             f = trial.curve if options.plain else transformable(trial.curve)

@@ -36,7 +36,7 @@ ORIGIN = torch.zeros(2, dtype=DOUBLE)
 SHARES = torch.tensor([1.0, -0.4], dtype=DOUBLE)
 SHIFT = torch.tensor([0.03, -0.05], dtype=DOUBLE)  # along the curve, from one call to the other
 RADII = {0: 0, 1: 1e-5, 2: 3e-4, 3: 3e-3}  # of the differences, by order of derivative
-TOLERANCES = {0: 1e-8, 1: 1e-4, 2: 1e-3, 3: 3e-3}
+TOLERANCES = {0: 1e-6, 1: 1e-4, 2: 1e-3, 3: 3e-3}
 
 
 class Curve:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from functx._portable.rules import differentiated, differentiates, replaces, widened
 from functx._torch.questions import may_be_differentiated
@@ -46,13 +47,13 @@ def _old_cholesky(input: Tensor, upper: bool = False) -> Any:
     return _cholesky(input, upper=upper)
 
 
-@replaces("cholesky_solve", when=differentiated)
+@differentiates("cholesky_solve", when=differentiated)
 def _cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
-    return torch.cholesky_solve(input, input2.triu() if upper else input2.tril(), upper)
+    L = input2.mH if upper else input2
+    return solve_triangular(L.mH, solve_triangular(L, input, upper=False), upper=True)
 
 
 @differentiates("cholesky_inverse", when=differentiated)
 def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     identity = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)
-    inverse = torch.linalg.solve_triangular(input.mH if upper else input, identity, upper=False)
-    return inverse.mH @ inverse
+    return _cholesky_solve(identity, input, upper)

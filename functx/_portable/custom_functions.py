@@ -7,6 +7,7 @@ Here forward mode is on, and saved tensors have lost only the tangent that the r
 
 import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -189,10 +190,8 @@ class _Completed(Function):
         given = {at: arrived[at] for at in _differentiable_outputs(ctx)}
         if all(x is None for x in given.values()):
             return (None,) * (2 + len(call.needs))
-        needs, cotangents = (
-            ctx.needs_input_grad[2:],
-            _filled(ctx.outputs, given, ctx.context.wants_zeros),
-        )
+        needs = ctx.needs_input_grad[2:]
+        cotangents = _filled(ctx.outputs, given, ctx.context.wants_zeros)
 
         def pull(link: Any, *tensors: Any) -> list[Any]:
             own = _restored(ctx, link, list(tensors[: len(saved)]), needs, for_jvp=False)
@@ -200,7 +199,8 @@ class _Completed(Function):
                 return call.pull(call.backward, own, list(tensors[len(saved) :]))
 
         try:
-            found = pull(link, *saved, *cotangents)
+            with Calls(_refuse_numpy) if in_transform() else nullcontext():
+                found = pull(link, *saved, *cotangents)
         except NumpyCannotReadError:
             message = f"{call.name} has no second derivative, as its backward uses NumPy"
             found = one_at_a_time(message, pull, link, *saved, *cotangents)
@@ -222,6 +222,13 @@ class _CompletedWithRule(_Completed):
     def vmap(info: Any, in_dims: Any, call: _Call, link: Any, *inputs: Any) -> Any:
         output, dims = call.mend(call.function.vmap)(info, in_dims[2:], *inputs, **call.options)
         return tuple(call.listed(output)), dims if call.returns_tuple else (dims,)
+
+
+def _refuse_numpy(func: Any, args: Any, kwargs: Any) -> Any:
+    """Even of a detached tensor, since a second derivative would then be lost."""
+    if func in (Tensor.numpy, Tensor.__array__):
+        raise NumpyCannotReadError
+    return func(*args, **kwargs)
 
 
 def _pushed(ctx: Any, link: Any, saved: list[Any], tangents: Sequence[Any]) -> dict[int, Any]:

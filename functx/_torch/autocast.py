@@ -20,7 +20,7 @@ def is_cast_on_cpu(name: str) -> bool:
 
 @cache
 def _cast_on_cpu() -> set[str]:
-    names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCPU")  # type: ignore[attr-defined]
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCPU")
     return {name.removeprefix("aten::").split(".")[0] for name in names}
 
 

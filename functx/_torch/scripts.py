@@ -135,8 +135,8 @@ def _tuple_type(text: str) -> Any:
         field: text.count("(", 0, field.start()) - text.count(")", 0, field.start())
         for field in fields
     }
-    kind: Any = namedtuple("ScriptTuple", [field[1] for field in depths if depths[field] == 1])
-    return kind._make
+    names = [field[1] for field in depths if depths[field] == 1]
+    return namedtuple("ScriptTuple", names)._make  # type: ignore[attr-defined]
 
 
 @cache

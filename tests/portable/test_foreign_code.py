@@ -214,8 +214,9 @@ def test_numpy_in_both_rules(read):
     assert_close(grad(lambda x: f(x).sum())(X), wanted)
     assert_close(jacrev(f)(X), wanted.diag())
     assert_close(masked_jacrev(f, [2, 0])(X), wanted.diag()[[2, 0]])
-    with pytest.raises(NotImplementedError, match="its backward uses NumPy"):
-        jacrev(jacrev(f))(X)
+    for second in (jacrev(jacrev(f)), jacrev(grad(lambda x: f(x).sum()))):
+        with pytest.raises(NotImplementedError, match="its backward uses NumPy"):
+            second(X)
     with pytest.raises(RuntimeError, match=r"functx\.vmap runs such a function"):
         vmap(f)(X)
 

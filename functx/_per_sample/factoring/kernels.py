@@ -123,8 +123,9 @@ class KernelWatcher(Watcher):
             self.parameters.before_module(module)
 
     def _may_choose(self) -> bool:
-        """Not inside a transform of `f`'s own."""
-        return self._is_first_order and transform_count() == self._depth and not in_forward_ad()
+        """Not inside a transform of `f`'s own, nor once a rule has to see every call."""
+        is_ours = transform_count() == self._depth and not in_forward_ad()
+        return self._is_first_order and is_ours and not self.followers
 
     def needs_higher_orders(self) -> None:
         """The graph will be differentiated more than once."""

@@ -7,6 +7,7 @@ since the real surroundings of one seam may be blank.
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from functx._core.dtypes import is_inexact
 from functx._core.guards import checked
 from functx._core.rounding import tolerance
+from functx._effects.draws import Draw, watching_draws
 from functx._patches.canvas import Canvas
 from functx._patches.geometry import Axis
 from functx._patches.padding import take
@@ -70,7 +72,7 @@ def check_halos(
         count += (1, 0, 3, 2, 1, 0)[count % 6]  # With no factor 2 or 3, it shows a broken stride.
         margin = count * units[d]
         wide = _surrounded(window, axes, d, margin, low, high)
-        return _change(lambda wide: tile(f(wide), d, margin), wide, tile(alone, d, 0), careful)
+        return _change(f, wide, lambda ys: tile(ys, d, margin), tile(alone, d, 0), careful)
 
     # With one dim, a single entry adjoins the window, which must be each extreme in turn.
     fills = [extremes, extremes[::-1]] if len(axes) == 1 else [extremes]
@@ -90,10 +92,17 @@ def check_halos(
     return refusing
 
 
-def _change(f: Evaluate, wide: Tensor, wanted: list[Tensor], careful: bool) -> Tensor:
-    """How far `f(wide)` is from `wanted`, or 0 if rounding explains that."""
-    got = f(wide.clone())
+def _change(
+    f: Evaluate,
+    wide: Tensor,
+    tile: Callable[[list[Tensor]], list[Tensor]],
+    wanted: list[Tensor],
+    careful: bool,
+) -> Tensor:
+    """How far `tile(f(wide))` is from `wanted`, relatively, or 0 if rounding may explain that."""
+    got = again = f(wide.clone())
     dtypes = [y.dtype for y in [wide, *got] if is_inexact(y.dtype)]
+    draws: list[Draw] = []
 
     def note_dtype(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         y = func(*args, **kwargs)
@@ -101,28 +110,25 @@ def _change(f: Evaluate, wide: Tensor, wanted: list[Tensor], careful: bool) -> T
             dtypes.append(y.dtype)
         return y
 
-    noise: Tensor | int = 0
     if careful:  # A second run shows the types that `f` works in, its draws, and what it magnifies.
-        nudged = wide * (1 + 2 * torch.finfo(wide.dtype).eps) if is_inexact(wide.dtype) else wide
-        with Calls(note_dtype):
+        nudged = wide * (1 + torch.finfo(wide.dtype).eps) if is_inexact(wide.dtype) else wide
+        with (
+            Calls(note_dtype),
+            watching_draws(draws.append) if can_read_values() else nullcontext(),
+        ):
             again = f(nudged)
-        noise = _relative(again, got)
-    changes = _relative(got, wanted)
-    return torch.where(changes > _tolerance(dtypes, wide.device) + 8 * noise, changes, 0).amax()
+    changes = [torch.zeros((), device=wide.device, dtype=torch.float32)]
+    for a, b, whole, other in zip(tile(got), wanted, got, again, strict=True):
+        if a.numel() and not draws:
+            gaps, noise = _sizes(a - b), _sizes(whole - other).mean()
+            change = gaps.amax() / torch.maximum(_sizes(a), _sizes(b)).amax()
+            is_seam = (change > _tolerance(dtypes, wide.device)) & (gaps.mean() > 4 * noise)
+            changes.append(torch.where(is_seam, change, 0).float().to(wide.device))
+    return torch.stack(changes).amax()
 
 
-def _relative(got: list[Tensor], wanted: list[Tensor]) -> Tensor:
-    """For each output, the largest finite difference over the largest finite entry."""
-
-    def largest(y: Tensor) -> Tensor:
-        sizes = y.abs().nan_to_num(0, 0, 0).flatten()
-        return sizes.amax() if y.numel() else sizes.sum()
-
-    ratios = [
-        largest(a - b) / torch.maximum(largest(a), largest(b))
-        for a, b in zip(got, wanted, strict=True)
-    ]
-    return torch.stack([x.nan_to_num(0).float().to(got[0].device) for x in ratios])
+def _sizes(y: Tensor) -> Tensor:
+    return y.detach().abs().nan_to_num(0, 0, 0)
 
 
 @while_tracing  # The compiler cannot trace torch's settings of precision.

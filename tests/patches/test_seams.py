@@ -106,6 +106,8 @@ def test_rounding_and_draws_are_no_seams(chunk_size):
     got = patchwise(by_fourier, 1, 16, 16, **options)(x + 1000)
     assert_close(got, by_fourier(x + 1000), rtol=0, atol=0.01)
     assert patchwise(lambda t: F.dropout(t), 1, 16, 16, **options)(x).eq(0).any()
+    for _ in range(10):  # A trial then has one entry to compare.
+        patchwise(lambda t: F.dropout(t, 0.2), 0, 4, 4, **options)(x[0, :12])
     narrow = patchwise(lambda t: by_fourier(t.double()).half().float(), 1, 16, 16, **options)
     assert_close(narrow(x), by_fourier(x), rtol=0, atol=0.01)
 

@@ -34,3 +34,29 @@ def transformable_block(scale: int) -> Work:
 @case("The same of width 32, on 4×16 tokens", scales=(1,))
 def transformable_small_block(scale: int) -> Work:
     return block_gradient(32, 4 * scale, 16)
+
+
+def masked_logarithm(size: int, zeros: bool) -> Work:
+    p = torch.rand(size) + 0.01
+    p[::7] *= not zeros
+
+    def entropy(p):
+        return -torch.where(p > 0, p * p.log(), 0).sum()
+
+    def with_two_wheres(p):
+        return -torch.where(p > 0, p * torch.where(p > 0, p, 1).log(), 0).sum()
+
+    return Work(
+        lambda: grad(transformable(entropy))(p),
+        {"a second `where`": lambda: grad(with_two_wheres)(p)},
+    )
+
+
+@case("`grad` of an entropy of a million probabilities, with zeros", scales=(1,))
+def transformable_zeros(scale: int) -> Work:
+    return masked_logarithm(1_000_000 * scale, zeros=True)
+
+
+@case("The same with no zero", scales=(1,))
+def transformable_no_zeros(scale: int) -> Work:
+    return masked_logarithm(1_000_000 * scale, zeros=False)

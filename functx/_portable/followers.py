@@ -27,6 +27,10 @@ class Follower:
         """Whether it has nothing to remember after its first call, so that it need see no more."""
         return False
 
+    def returned(self, result: Any) -> Any:
+        """What `transformable` returns in place of the result of `f`."""
+        return result
+
 
 FOLLOWERS: dict[Any, list[type[Follower]]] = {}
 KINDS: list[type[Follower]] = []  # Each sees the calls with which the later ones proceed.

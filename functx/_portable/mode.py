@@ -54,8 +54,12 @@ def transformable(f: Callable[_P, _R], /) -> Callable[_P, _R]:
         with seeing_hidden_calls():
             if is_mode_on(PortableKernels):
                 return f(*args, **kwargs)
-            with PortableKernels():
-                return f(*args, **kwargs)
+            mode = PortableKernels()
+            with mode:
+                result = f(*args, **kwargs)
+        for follower in mode.followers.values():
+            result = follower.returned(result)
+        return result
 
     return named_after(f, portable)
 
@@ -87,7 +91,7 @@ class PortableKernels(TorchFunctionMode):
                 func, args = torch.pow, args[::-1]
             elif func is Tensor.__pow__ or func is Tensor.__ipow__:
                 func = Tensor.pow if func is Tensor.__pow__ else Tensor.pow_
-        elif not (self.followers or func in FOLLOWERS or has_rules(func)):
+        elif not (kwargs or self.followers or func in FOLLOWERS or has_rules(func)):
             return func(*args, **kwargs)
         if not ((self.followers or func in FOLLOWERS) and self._may_follow()):
             return apply_rules(self, transformable, func, args, kwargs)

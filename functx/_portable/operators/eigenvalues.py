@@ -68,7 +68,7 @@ class _Decomposition(torch.autograd.Function):
         if not ctx.hermitian:
             gV = gV - V * (V.conj() * gV).real.sum(-2, keepdim=True)
         own = torch.eye(L.shape[-1], dtype=torch.bool, device=L.device)
-        gP = torch.where(own, gL.unsqueeze(-1), _over_gaps(V.mH @ gV, L.conj()))
+        gP = torch.where(own, gL.to(V.dtype).unsqueeze(-1), _over_gaps(V.mH @ gV, L.conj()))
         gA = V @ (gP + gP.mH) @ V.mH / 2 if ctx.hermitian else solve(V.mH, gP @ V.mH)
         return gA if ctx.dtype.is_complex else gA.real, None
 

@@ -39,6 +39,7 @@ from functx._portable.whole import refuses_functions
 from functx._torch.calls import CallHandler, map_tensors, tensors_in
 from functx._torch.questions import may_be_differentiated
 from functx._torch.spellings import spellings
+from functx._torch.trees import torch_pytree
 from functx._torch.watched import writes_to
 
 _STEPS = ELEMENTWISE | LOSSES | MOVES
@@ -126,6 +127,14 @@ class Branches(Follower):
             return result
         y = self._remember(proceed, call._replace(slots=before), steps, y)
         return result if call.in_place else y
+
+    def returned(self, result: Any) -> Any:
+        """A copy of each bypassed tensor, so that its gradient is refused and never partial."""
+        if not (self.twins.is_used and self.twins.recall(dict(enumerate(tensors_in(result))))):
+            return result
+        return torch_pytree.tree_map(
+            lambda x: x.clone() if self.twins.recall({0: x}) else x, result
+        )
 
     def _has_gaps(self) -> bool:
         return len(self.gaps) > 0 and any(notes is self.steps.notes() for notes in self.gaps)

@@ -15,7 +15,7 @@ from functx._portable.followers import Follower, follows
 from functx._portable.operators.eigenvalues import repeats
 from functx._portable.special.memory import Memory
 from functx._portable.special.missing import missing, odd_weights, probe_of
-from functx._portable.special.steps import MOVES, call_of, is_floating
+from functx._portable.special.steps import MOVES, Call, call_of, is_floating
 from functx._portable.whole import apply_whole, kept_whole, refuses_functions
 from functx._torch.calls import CallHandler
 from functx._torch.questions import may_be_differentiated
@@ -35,6 +35,9 @@ _VALUES = (
 )
 _NAMES = ["svd", *(f"linalg_{n}" for n in ("eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"))]
 _FUNCTIONS = {func: None for name in _NAMES for func in spellings(name)}  # a set that compiles
+_NORMS = [
+    f for name in ("nuclear_norm", "linalg_norm", "linalg_matrix_norm") for f in spellings(name)
+]
 
 
 @kept_whole
@@ -79,7 +82,7 @@ class _Undefined(torch.autograd.Function):
         ]
 
 
-@follows(*_FUNCTIONS)
+@follows(*_FUNCTIONS, *_NORMS)
 class Repeated(Follower):
     """Guards each decomposition. In forward mode it raises where undefined vectors are used."""
 
@@ -88,8 +91,8 @@ class Repeated(Follower):
 
     @staticmethod
     def starts_at(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """At any decomposition."""
-        return True
+        """At any decomposition, or a nuclear norm."""
+        return func in _FUNCTIONS or _is_nuclear(call_of(func, args, kwargs))
 
     def is_idle(self) -> bool:
         """If no undefined vectors have a tangent."""
@@ -101,8 +104,17 @@ class Repeated(Follower):
         """Make the call."""
         call = call_of(func, args, kwargs)
         known, result = self.probes.recall(call.slots), proceed(func, args, kwargs)
-        if func in _FUNCTIONS and "out" not in kwargs and not refuses_functions():
-            return self._guarded(call.name, call.slots[call.first], result)
+        if (func in _FUNCTIONS or _is_nuclear(call)) and "out" not in kwargs:
+            A = call.slots[call.first]
+            if refuses_functions() or not (is_floating(A) and may_be_differentiated(A)):
+                return result
+            if func in _FUNCTIONS:
+                return self._guarded(call.name, A, result)
+            dims = next((x for x in call.slots.values() if isinstance(x, tuple | list)), (-2, -1))
+            A = A.movedim(tuple(dims), (-2, -1))
+            values = torch.linalg.svdvals(A.detach())
+            zeros = self._guarded("linalg_svdvals", A, values) - values
+            return result + zeros.sum(-1).reshape(result.shape)
         if known and is_floating(result) and may_be_differentiated(result):
             if call.name in (*MOVES, "mH", "conj") and call.first in known:
                 self.probes.note(result, call.moved(proceed, known[call.first]))
@@ -115,8 +127,6 @@ class Repeated(Follower):
         parts = [result] if isinstance(result, Tensor) else list(result)
         at = 1 if name.endswith("svd") else 0
         values = parts[at]
-        if not (is_floating(values) and may_be_differentiated(A)):
-            return result
         if not may_be_set(own := repeats(values)):
             return result
         entries = A.flatten(-2)  # The compiler fails on `mul` under two forward passes.
@@ -135,6 +145,11 @@ class Repeated(Follower):
                 if in_forward_ad():
                     self.probes.note(parts[i], torch.where(mask, probe[..., None, None], 0))
         return parts[0] if isinstance(result, Tensor) else type(result)(parts)
+
+
+def _is_nuclear(call: Call) -> bool:
+    orders = [x for x in call.slots.values() if isinstance(x, str)]
+    return call.name == "nuclear_norm" or (call.name.startswith("linalg") and orders == ["nuc"])
 
 
 def _of_columns(flags: Tensor, vectors: Tensor, transposed: bool) -> Tensor:

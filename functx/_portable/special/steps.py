@@ -96,11 +96,13 @@ class Call(NamedTuple):
 
     def is_step(self, result: Any) -> bool:
         """Whether the call is elementwise or a move, and has given the floating tensor `result`."""
-        if "out" in self.slots or not is_floating(result):
+        first: Any = self.slots.get(self.first)
+        if "out" in self.slots or not isinstance(result, Tensor):
             return False
-        first = self.slots[self.first]
-        if self.name in MOVES:
+        if self.name in MOVES:  # A mask may leave no entry.
             return is_floating(first) and first.dtype == result.dtype
+        if not is_floating(result):
+            return False
         if self.name in CASTS:
             return bool(first.device == result.device)
         return self.name in ELEMENTWISE or (self.name in LOSSES and result.ndim > 0)
@@ -155,6 +157,8 @@ def _cached_name(name: str, module: str) -> tuple[str, bool]:
 def is_floating(x: Any) -> bool:
     """Whether `x` is an ordinary tensor that has entries, of a type that can carry derivatives."""
     if not (isinstance(x, Tensor) and is_inexact(x.dtype)):
+        return False
+    if torch.jit.is_tracing():  # Its trace would keep the sizes of the masks for other inputs.
         return False
     is_dense = is_plain(x) or (is_traced() and x.layout == torch.strided and not x.is_nested)
     return is_dense and 0 not in [size for size in x.shape if isinstance(size, int)]

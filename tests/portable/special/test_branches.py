@@ -181,6 +181,10 @@ def test_a_batched_mask_and_a_shared_weight():
     assert_close(functx.clipped_grad(f, 100.0)(T(1.0), T([-1.0, 4])).grads, T(-2.0))
 
 
+def test_a_mask_that_keeps_nothing():
+    assert not grad(transformable(lambda x: x.log()[x > 9].sum()))(X).any()
+
+
 def test_gaps_in_the_data():
     y = T([1.0, math.nan, 3.0])
     f = transformable(lambda w: where(y.isnan(), 0, (w * y - 1) ** 2).sum())
@@ -211,6 +215,16 @@ def test_the_gradient_of_an_intermediate_result():
 
     wanted = where(KEPT, 1 - X.log() ** -1.5 / 2, 0)
     assert_close(transformable(f)(X.clone().requires_grad_()), wanted)
+
+
+def test_a_bypassed_result_has_no_partial_gradient():
+    def f(x):
+        y = x.log()
+        return y, where(KEPT, y, 0).sum() + y[2]
+
+    y, total = transformable(f)(X.clone().requires_grad_())
+    with pytest.raises(RuntimeError, match="not have been used in the graph"):
+        torch.autograd.grad(total, y)
 
 
 def test_a_hook_sees_the_whole_gradient_or_is_refused():

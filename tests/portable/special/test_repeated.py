@@ -97,3 +97,19 @@ def test_compiled():
     assert_close(g(distinct), grad(f)(distinct))
     with pytest.raises(ValueError, match="whose values repeat"):
         g(DIAGONAL)
+
+
+def test_the_nuclear_norm():
+    f = transformable(lambda A: A.norm("nuc"))
+    assert_close(grad(f)(DIAGONAL), torch.eye(3, dtype=DIAGONAL.dtype))
+    with pytest.raises(ValueError, match="values that repeat"):
+        jacrev(grad(f))(DIAGONAL)
+
+
+def test_one_triangle_and_a_complex_matrix():
+    def f(A):
+        return eigvalsh((A + 1j * A.tril(-1)).tril())[-1]
+
+    A = (DIAGONAL + TURN / 9).requires_grad_()
+    assert torch.autograd.gradcheck(transformable(f), A, check_forward_ad=True)
+    assert_close(jacrev(hessian(transformable(f)))(A), jacrev(jacrev(grad(transformable(f))))(A))

@@ -58,6 +58,7 @@ class Slices:
 
     Attributes:
         trace: Each operator but the views, with its Python numbers if it is pointwise in floats.
+        certain: Whether each had a rule that holds at any values, and kept track of the slices.
         wrote: Whether any has worked in place.
         foreign: Whether an array has come in from NumPy or Python.
         dtypes: Those of the operators' results.
@@ -66,7 +67,7 @@ class Slices:
 
     def __init__(self, keys: Sequence[Tensor]) -> None:
         self._count = len(keys[0]) if keys else 0
-        self.wrote, self.foreign, self._certain = False, False, True
+        self.wrote, self.foreign, self.certain = False, False, True
         self.trace: list[tuple[Any, ...]] = []
         self.dtypes = {key.dtype for key in keys}
         self.read: list[Tensor] = []
@@ -97,15 +98,15 @@ class Slices:
         """The same for a number that Python has read. `merged` examples differ in extremes too."""
         return next((mixer for mixer in self._branches if merged or mixer not in _EXTREMES), None)
 
-    def proves_independence(self, outputs: Sequence[Tensor]) -> bool:
-        """Whether the operators alone show that `outputs` keep the slices apart, at any values."""
+    def follows(self, outputs: Sequence[Tensor]) -> bool:
+        """Whether the slices have been followed all the way to `outputs`."""
 
         def is_followed(y: Tensor) -> bool:
             if self._waiting is not None:
                 return any(y is result for _, result in reversed(self._waiting))
             return isinstance(content := self._content(y), int) and content > 0
 
-        return self._certain and all(is_followed(torch.func.debug_unwrap(y)) for y in outputs)
+        return not self.foreign and all(is_followed(torch.func.debug_unwrap(y)) for y in outputs)
 
     def note(
         self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
@@ -145,7 +146,7 @@ class Slices:
         results = [result] if type(result) is Tensor else tensors_in(result)
         operands = [] if rule is _constant else tensors_in(*args, *kwargs.values())
         contents = [self._content(x) for x in operands]
-        self._certain &= rule in (_pointwise, _product, _combining, _layer_norm, _lookup)
+        self.certain &= rule in (_pointwise, _product, _combining, _layer_norm, _lookup)
         if _OUTSIDE in contents:
             self.read += [x for x in operands if x.grad_fn is not None and self.is_outside(x)]
         for y in results:
@@ -154,7 +155,7 @@ class Slices:
             if is_plain(y) and not (writes and self.is_outside(y)):
                 content = self._content_of_result(rule, call, y, operands, contents)
                 self._contents[y.untyped_storage()] = content
-                self._certain &= content != _LOST
+                self.certain &= content != _LOST
 
     def _content_of_result(
         self, rule: Rule, call: Call, y: Tensor, operands: list[Tensor], contents: list[Content]

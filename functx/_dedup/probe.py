@@ -27,9 +27,16 @@ from functx._torch.subgraph import Edge, recorded_layers
 
 Function: TypeAlias = Callable[[list[Tensor]], list[Tensor]]
 
-# For a module or a function's code: the trace of its last run, if that proved it independent, and
-# whether the run before had the same one. Such a trace needs no further probe.
-_PROVED: WeakKeyDictionary[Any, tuple[list[Any], bool]] = WeakKeyDictionary()
+
+class _Passed(NamedTuple):
+    """A run that has passed its checks, and in which the slices were followed to the outputs."""
+
+    trace: list[Any]
+    stamp: int | None  # that of the weights, unless the operators prove enough at any values
+    twice: bool  # whether the run before was the same, so that the next will go without a probe
+
+
+_PASSED: WeakKeyDictionary[Any, _Passed] = WeakKeyDictionary()  # by module, or function's code
 
 
 class _Run(NamedTuple):
@@ -49,7 +56,7 @@ class _Run(NamedTuple):
 
     def hiding_weights(self) -> set[Edge]:
         """The weights of zero that could keep out of the values what their gradients would show."""
-        certain = self.slices.proves_independence(self.outputs)
+        certain = self.slices.certain and self.slices.follows(self.outputs)
         narrow = torch.float16 in self.slices.dtypes
         return set() if certain or narrow else zero_factors(self.outputs, self.start)
 
@@ -82,19 +89,24 @@ class Probed:
 
     def __call__(self, f: Function, keys: list[Tensor]) -> list[Tensor]:
         owner = _remembered_as(self._runs.f)
-        known, steady = (None, False) if owner is None else _PROVED.pop(owner, (None, False))
-        main = self._run(f, keys, compiled=True) if steady else None
-        proof = main and self._proof(main)
-        if main is None or proof != known:
-            if main is not None:
+        last = None if owner is None else _PASSED.pop(owner, None)
+        if last and last.stamp is not None and last.stamp != self._runs.stamp():
+            last = None
+        main = self._run(f, keys, compiled=True) if last and last.twice else None
+        if main and last and main.slices.trace == last.trace and self._is_transparent(main):
+            passed = True
+        else:
+            if main:
                 self._runs.undo()
             main, agrees = self._after_probe(f, keys)
-            proof = self._proof(main) if agrees else None
-        if proof and owner is not None:
-            _PROVED[owner] = proof, proof == known
-        self.hooked, self._read = main.hooked, main.slices.read
-        self.dtypes |= main.slices.dtypes
-        self.intact = bool(proof) and not main.slices.wrote
+            passed = agrees and self._is_transparent(main)
+        slices = main.slices
+        if passed and owner is not None:
+            stamp = None if slices.certain else self._runs.stamp()
+            twice = last is not None and last.trace == slices.trace
+            _PASSED[owner] = _Passed(slices.trace, stamp, twice)
+        self.hooked, self.intact, self._read = main.hooked, passed and not slices.wrote, slices.read
+        self.dtypes |= slices.dtypes
         return main.outputs
 
     def _after_probe(self, f: Function, keys: list[Tensor]) -> tuple[_Run, bool]:
@@ -121,12 +133,11 @@ class Probed:
                     raise NeedsAll("f keeps a tensor that depends on them, or on their number")
         return main, probe.slices.trace == main.slices.trace
 
-    def _proof(self, run: _Run) -> list[Any] | None:
-        """Its trace, if a probe could find nothing in it that depends on the values."""
+    def _is_transparent(self, run: _Run) -> bool:
+        """Whether its trace shows all that it did."""
         if run.state or run.hooked or self.mixing or self._runs.drew:
-            return None
-        certain = run.slices.proves_independence(run.outputs)
-        return run.slices.trace if certain and not has_own_rules(run.outputs, run.start) else None
+            return False
+        return run.slices.follows(run.outputs) and not has_own_rules(run.outputs, run.start)
 
     def summable(self, tables: Sequence[Tensor]) -> Sequence[Tensor]:
         """An output and its derivatives, fit to be given the sum of its duplicates' cotangents."""
@@ -190,6 +201,6 @@ class Probed:
 
 
 def _remembered_as(f: Any) -> Any:
-    """Its key in `_PROVED`, or None. Checkpointing counts on the same operators each time."""
+    """Its key in `_PASSED`, or None. Checkpointing counts on the same operators each time."""
     owner = f if isinstance(f, nn.Module) else getattr(f, "__code__", None)
     return owner if isinstance(owner, Hashable) and not (is_packing() or handlers()) else None

@@ -21,7 +21,7 @@ from functx._torch.intercepting import unwatched
 from functx._torch.operators import Operator
 from functx._torch.questions import is_plain
 from functx._torch.running import outside_transforms
-from functx._torch.wrappers import whole_batch
+from functx._torch.wrappers import version_of, whole_batch
 
 
 class Runs:
@@ -72,6 +72,12 @@ class Runs:
             if not self.allow_random:
                 raise NeedsAll(f"f draws from {library}; allow_random=True would share the draws")
             self.drew = True
+
+    def stamp(self) -> int:
+        """A number that changes with the tensors that `f` holds, and with the grad mode."""
+        with unseen():
+            versions = [(id(x), version_of(x), x.requires_grad) for x in self._bindings.tensors()]
+        return hash((torch.is_grad_enabled(), *versions))
 
     def state(self) -> list[Tensor]:
         """A copy of the tensors that the last run has changed or assigned."""

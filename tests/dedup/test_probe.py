@@ -419,6 +419,27 @@ def test_the_probe_ends_once_the_operators_prove_enough_and_returns_when_they_ch
             assert_close(dedup(f)(X), f(X))
 
 
+def test_the_probe_of_other_operators_returns_when_a_weight_changes():
+    sizes, w = [], torch.zeros(1, 1, 3, dtype=X.dtype)
+
+    def f(v):
+        sizes.append(len(v))
+        return v + F.conv1d(v[None], w, padding=1)[0]
+
+    def rows(x):
+        sizes.append(len(x))
+        return F.conv1d(x[:, None], w, padding=1)[:, 0]
+
+    for g, x in ((rows, X[:, None].repeat(1, 2)), (f, X)):
+        sizes.clear(), w.zero_()
+        for _ in range(3):
+            dedup(g, dim=0)(x)
+        w.add_(1)
+        got = dedup(g, dim=0)(x)
+        assert sizes == [3, 4, 3, 4, 4, 3, 4] if g is rows else sizes[-1] == 8
+        assert_close(got, g(x))
+
+
 def test_a_checkpoint_around_it_sees_the_same_operators_each_time():
     w = W.clone().requires_grad_()
     f = dedup(lambda v: (v * w).sin())

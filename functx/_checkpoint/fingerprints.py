@@ -20,6 +20,7 @@ from functx._torch.calls import unseen
 from functx._torch.intercepting import unwatched
 from functx._torch.questions import is_plain
 from functx._torch.running import outside_transforms
+from functx._torch.trees import flatten_and_join
 from functx._torch.wrappers import version_of, whole_batch
 
 _SAMPLE = 2**13  # entries of an input. A change to others shows in the results, if f reads them.
@@ -42,7 +43,8 @@ class Fingerprints:
             plain = [debug_unwrap(x) for x in inputs]
             self.versions: list[tuple[Callable[[], Tensor | None], int]]
             self.versions = [(weakref.ref(x), version_of(x)) for x in plain]
-            self._checksums = [(weakref.ref(x), checksum(x)) for x in plain]
+            valued = list(filter(has_values, plain))
+            self._inputs, self._checksums = list(map(weakref.ref, valued)), checksums(valued)
             batches = {at: whole_batch(y) for at, y in outputs.items()}
             self._sketches = {(at, y.shape): _sketch(y) for at, y in batches.items()}
 
@@ -50,26 +52,30 @@ class Fingerprints:
         """Raise if an input has been changed in place."""
         for reference, version in self.versions:
             if (x := reference()) is not None and version_of(x) != version:
-                raise _changed_in_place(x)
+                raise _changed_in_place(describe(x))
 
     def match(self, outputs: dict[int, Tensor]) -> bool:
         """Whether `outputs` are those of the first run. Raises if an input has other bits."""
         with _privately():
-            inputs = [(x, old) for ref, old in self._checksums if (x := ref()) is not None]
-            batches = {at: whole_batch(y) for at, y in outputs.items()}
+            inputs = [x for ref in self._inputs if (x := ref()) is not None and has_values(x)]
+            # An input has gone if an enclosing checkpoint made it anew, and checked the rest.
+            new = checksums(inputs) if len(inputs) == len(self._inputs) else self._checksums
+            if new.keys() != self._checksums.keys():
+                raise _changed_in_place("a tensor")
+            pairs: list[Any] = [(new[key], old) for key, old in self._checksums.items()]
+            batches = [(at, whole_batch(y)) for at, y in outputs.items()]
             # A result that a `vmap` batches in only one of the runs is not compared.
-            results = [(y, self._sketches.get((at, y.shape))) for at, y in batches.items()]
-            pairs = [(checksum(x), old) for x, old in inputs]
-            pairs += [(_sketch(y), old) for y, old in results]
+            pairs += [(_sketch(y), self._sketches.get((at, y.shape))) for at, y in batches]
             for at in _unequal(pairs):
-                if at < len(inputs):
-                    raise _changed_in_place(inputs[at][0])
-                y, (new, old) = results[at - len(inputs)][0], pairs[at]
-                if not self._is_rounding(y, new, old, [x for x, own in inputs if own is not None]):
+                if at < len(new):
+                    raise _changed_in_place("a tensor")
+                if not self._is_rounding(
+                    batches[at - len(new)][1], pairs[at][0], pairs[at][1], inputs
+                ):
                     return False
         return True
 
-    def _is_rounding(self, y: Tensor, new: Any, old: Any, inputs: list[Tensor]) -> bool:
+    def _is_rounding(self, y: Tensor, new: Tensor, old: Tensor, inputs: list[Tensor]) -> bool:
         """Whether half the digits of `y` agree, or all that survive a cancellation of `inputs`."""
         eps = max(product_eps(t, y.device) for t in {y.dtype, *self._dtypes} if is_inexact(t))
         sizes = [
@@ -81,21 +87,27 @@ class Fingerprints:
         return _norm(new - old) <= math.sqrt(eps) * _norm(y) + 4 * eps * floor
 
 
-def checksum(x: Tensor, sample: int = _SAMPLE) -> Tensor | None:
-    """The sum of the bits of `x`, or of evenly spaced slices of it if it is large."""
-    if not _has_values(x):
-        return None
-    while x.numel() > sample:
-        dim = x.shape.index(max(x.shape))
-        x = x[(slice(None),) * dim + (slice(None, None, x.numel() // sample + 1),)]
-    if x.itemsize > 4 or x.is_conj() or x.is_neg():  # Sums of 64 bits would lose the signs.
-        x = x.resolve_conj().resolve_neg().contiguous().as_strided([x.numel()], [1])
+def checksums(tensors: list[Tensor], sample: int = _SAMPLE) -> dict[Any, Tensor]:
+    """For each device and dtype, the sum of the bits of `tensors`, or of slices of large ones."""
+    groups: dict[Any, list[Tensor]] = {}
+    for x in tensors:
+        while x.numel() > sample:
+            length, share = max(x.shape), x.numel() // sample + 1
+            run = max(1, length // share // 32)  # Neighbours come in one line of the cache.
+            x = x.unfold(x.shape.index(length), run, run * share)
+        groups.setdefault((x.device, x.dtype), []).append(x)
+    return {key: _sum_of_bits(flatten_and_join(group)) for key, group in groups.items()}
+
+
+def _sum_of_bits(x: Tensor) -> Tensor:
+    """In words of at most 32 bits, since a sum that wraps around loses the signs."""
+    x = x.resolve_conj().resolve_neg().as_strided([len(x)], [1])
     return x.view(_INTEGERS.get(x.itemsize, torch.int32)).sum()
 
 
 def _sketch(y: Tensor) -> Tensor | None:
     """Entry `i` is the sum of every `_COLUMNS`-th entry of `y`, from the `i`-th on."""
-    if not (_has_values(y) and is_inexact(y.dtype) and y.itemsize > 1):
+    if not (has_values(y) and is_inexact(y.dtype) and y.itemsize > 1):
         return None
     y, whole = y.reshape(-1), y.numel() // _COLUMNS * _COLUMNS
     sums = y[:whole].view(-1, _COLUMNS).sum(0, dtype=accumulation_dtype(y.dtype))
@@ -108,12 +120,12 @@ def _unequal(pairs: list[tuple[Tensor | None, Tensor | None]]) -> list[int]:
     flags: dict[torch.device, dict[int, Tensor]] = {}
     for at, (new, old) in enumerate(pairs):
         if new is not None and old is not None and new.device == old.device:
-            flags.setdefault(new.device, {})[at] = (new != old).any() if new.ndim else new != old
+            flags.setdefault(new.device, {})[at] = (new != old).any()
     read = [zip(own, torch.stack([*own.values()]).tolist(), strict=True) for own in flags.values()]
     return sorted(at for device in read for at, differs in device if differs)
 
 
-def _has_values(x: Tensor) -> bool:
+def has_values(x: Tensor) -> bool:
     """A sharded parameter gives up its memory between uses, and a CUDA graph cannot wait."""
     if not is_plain(x) or x.is_meta or x.is_quantized or x.numel() == 0:
         return False
@@ -133,9 +145,9 @@ def _privately() -> Iterator[None]:
         yield
 
 
-def _changed_in_place(x: Tensor) -> ValueError:
+def _changed_in_place(what: str) -> ValueError:
     return ValueError(
-        f"checkpoint must run f again for the backward pass, but {describe(x)} has since been "
+        f"checkpoint must run f again for the backward pass, but {what} has since been "
         "changed in place, perhaps through .data or NumPy, and f read it or returned it beside a "
         "view of it; change a clone of it, or wait until the backward pass is over"
     )

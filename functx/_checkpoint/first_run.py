@@ -92,7 +92,9 @@ class FirstRun(Reads):
 
     def _is_own(self, x: Tensor) -> bool:
         """Whether `x` is a result of this run, or a transform's wrapper of one."""
-        return self.has_made(x) or any(address_of(y) in self._rewrapped for y in unwrappings(x))
+        if self._rewrapped and any(address_of(y) in self._rewrapped for y in unwrappings(x)):
+            return True
+        return self.has_made(x)
 
     def _read_of(self, original: Tensor, given: Tensor, is_argument: bool = False) -> Read:
         if (address := address_of(original)) not in self.outside:

@@ -35,6 +35,7 @@ class _Global(NamedTuple):
 
 _GONE = object()
 Contents = dict[Any, Any]
+_EMPTY: Contents = {}  # Each module has a dozen empty tables of hooks.
 
 
 class Snapshot:
@@ -108,7 +109,7 @@ class Snapshot:
 
     def _kept(self, x: Any) -> Any:
         if type(x) in _MUTABLE and not x:  # The walk passes over it.
-            self._places[id(x)], self._contents[id(x)] = x, {}
+            self._places[id(x)], self._contents[id(x)] = x, _EMPTY
         elif isinstance(x, Tensor):
             self.tensors.add(id(x))
             return _Weak(x)
@@ -143,7 +144,7 @@ def _holding_tensors(objects: list[Any]) -> set[int]:
 
 def _read(place: Any) -> Contents:
     if isinstance(place, dict):
-        return dict(place) if place else {}
+        return dict(place) if place else _EMPTY
     if isinstance(place, list):
         return dict(enumerate(place))
     if isinstance(place, _Weak):

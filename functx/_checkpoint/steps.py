@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 from torch.func import debug_unwrap
 
-from functx._checkpoint.fingerprints import checksum
+from functx._checkpoint.fingerprints import checksums, has_values
 from functx._effects.reach import is_installed, named_globals
 from functx._effects.reads import Read
 from functx._effects.writes import written_by
+from functx._torch.autocast import is_any_autocast
 from functx._torch.calls import tensors_in, unseen
 from functx._torch.functions import apply_function
 from functx._torch.operators import Operator, name_of
@@ -61,7 +62,8 @@ class Steps:
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Note a call, and make it."""
         # Whether `contiguous` copies depends on strides, which a transform may choose.
-        step = Step(None if func is Tensor.contiguous else func, [torch.is_grad_enabled()], [])
+        modes = [torch.is_grad_enabled(), is_any_autocast()]
+        step = Step(None if func is Tensor.contiguous else func, modes, [])
         with unseen():
             self._take_apart((*args, *kwargs, *kwargs.values()), step)
             self._steps.append(step)
@@ -77,21 +79,19 @@ class Steps:
             result = func(*args, **kwargs)
         finally:
             self.in_call = False
-        with unseen():
-            if not isinstance(result, Tensor):
-                self._take_apart([result], Step(None, self.answers, []))
-                return result
-            step.constants.append(result.dtype)  # It shows autocast.
-            if type(result) is not Tensor and self.source_of(result) is None:
-                self._made(result)  # A subclass makes its alias of a result with no operator.
+        if type(result) is not Tensor:
+            with unseen():
+                self._take_apart([result], answer := Step(None, self.answers, []))
+                if isinstance(result, Tensor) and answer.sources == [None]:
+                    self._made(result)  # A subclass makes its alias of a result with no operator.
         return result
 
     def operator(self, op: Operator, args: tuple[Any, ...], results: list[Tensor]) -> None:
         """Note an operator that has run."""
         if not self.in_call:
             if name_of(op) == "aten::lift_fresh":  # as in `torch.from_numpy`
-                digest = checksum(args[0], _SAMPLE) if args[0].is_cpu else None
-                self._steps.append(Step(op, [digest if digest is None else int(digest)], []))
+                sums = checksums([x for x in results if x.is_cpu and has_values(x)], _SAMPLE)
+                self._steps.append(Step(op, [int(x) for x in sums.values()], []))
             else:
                 self._steps.append(Step(None, [], [self.source_of(x) for x in tensors_in(args)]))
         for y in results:
@@ -99,9 +99,10 @@ class Steps:
 
     def source_of(self, x: Tensor) -> Source:
         """Where the present value of `x` comes from."""
-        if (maker := self._makers.get(address_of(debug_unwrap(x)))) and maker[0]() is not None:
+        addresses = [address_of(layer) for layer in unwrappings(x)]
+        if (maker := self._makers.get(addresses[-1])) and maker[0]() is not None:
             return maker[1]
-        return next(filter(None, map(self.inputs.get, map(address_of, unwrappings(x)))), None)
+        return next(filter(None, map(self.inputs.get, addresses)), None)
 
     def differentiated_by(self, ends: Sequence[Source]) -> set[Source]:
         """The sources to which `ends` pass a gradient on."""

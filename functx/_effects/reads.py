@@ -89,7 +89,8 @@ class Reads:
 
     def has_made(self, x: Tensor) -> bool:
         """Also true of an alias that took no operator, such as `nn.Parameter(2 * x)`."""
-        return self._lives(address_of(debug_unwrap(x))) or self.has_allocated(x)
+        x = debug_unwrap(x)
+        return self._lives(address_of(x)) or self.has_allocated(x)
 
     def has_allocated(self, x: Tensor) -> bool:
         """Whether the memory of `x` is the call's own."""

@@ -4,7 +4,7 @@ It works below autograd and the transforms. Nothing public sees the operators of
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 import torch
@@ -77,4 +77,6 @@ def handlers() -> list[Handler]:
 
 def unwatched() -> AbstractContextManager[Any]:
     """Hide operations from every dispatch mode, such as that of an enclosing trace."""
-    return _disable_current_modes()
+    if torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch():
+        return _disable_current_modes()
+    return nullcontext()  # That takes a tenth of the time.

@@ -1,5 +1,7 @@
 """`custom_root`: its arguments, the call of the solver, and the choice of a linear system."""
 
+import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
@@ -13,12 +15,13 @@ from functx._core import pytree
 from functx._core.arguments import split_tensors
 from functx._core.checks import as_tensor, check_callable, describe, named_after
 from functx._core.devices import device_of, product_eps
-from functx._core.dtypes import accumulation_dtype, is_inexact
+from functx._core.dtypes import accumulation_dtype
 from functx._core.eager import uncompiled
 from functx._core.modes import is_autocast
 from functx._core.pytree import Tree
 from functx._portable import transformable
 from functx._root import systems
+from functx._root.accuracy import DEFAULT_ATOL, Tolerance
 from functx._root.derivatives import with_derivatives
 from functx._root.plainly import BATCHED_CLOSURE, Closure, for_each_example
 from functx._sparse import Sparsity, sparse_jacobian
@@ -35,7 +38,7 @@ def custom_root(
     pattern: Any = None,
     solve: Callable[..., Any] | None = None,
     rtol: float = 1e-3,
-    atol: float = 1e-6,
+    atol: float = DEFAULT_ATOL,
 ) -> Callable[..., Tree]:
     """Give the root that `solver` finds its derivatives, by the implicit function theorem.
 
@@ -54,9 +57,11 @@ def custom_root(
         pattern: That of the Jacobian of `residual` in `x`, to make the linear systems sparse.
         solve: `solve(matvec, b)` returns the flat `v` with `matvec(v) == b`, to make the linear
             systems matrix-free. `matvec` multiplies by the Jacobian or by its transpose.
-        rtol: When a derivative is taken, a Newton step from the result may have a norm of at most
-            `atol + rtol * norm(x)`. It counts as at least four roundings of the type of `x`.
-        atol: See `rtol`. With `float("inf")` nothing is checked.
+        rtol: When a derivative is taken, a Newton step from the result may change each unknown by
+            this share of its size, and `matvec(v)` may miss `b` by this share of its norm. It
+            counts as at least four roundings of the type of `x`.
+        atol: A further change that is harmless. The default serves only for an unknown that is
+            zero to the residual. With `float("inf")` nothing is checked.
 
     Returns:
         A function of `(x0, *args)` that returns the solver's `x`. It has derivatives for `args` and
@@ -64,7 +69,8 @@ def custom_root(
 
     Raises:
         ValueError: If the residual's size is not that of `x`, if `vmap` batches a tensor that is
-            not in `args`, or, when a derivative is taken, if the result is no root.
+            not in `args`, or, when a derivative is taken, if the result is no root or `solve`
+            has not converged.
         torch.linalg.LinAlgError: When a derivative is taken, if the Jacobian is singular.
     """
     check_callable(residual, "custom_root")
@@ -86,15 +92,18 @@ def custom_root(
 
     def linear_system(call: _Call, root: _Root, r: Tensor) -> systems.System:
         x, constant = root.x, partial(root.residual, tensors=call.constants)
+        tolerance, checks = Tolerance(max(rtol, 4 * root.eps()), atol, root.eps()), atol < math.inf
         if solve is not None:
+            eps, limit = root.eps_of_products(), tolerance.rtol if checks else None
             inverse = systems.matrix_free(
-                solve, root.residual, x, call.constants, call.closure, root.eps_of_products()
+                solve, root.residual, x, call.constants, call.closure, eps, limit
             )
         elif pattern is not None:
             inverse = systems.sparse(sparse_jacobian(constant, pattern)(x).detach())
         else:
             inverse = systems.dense(constant, x)
-        return systems.System(inverse, x, r, max(rtol, 4 * root.eps()), atol)
+        evidence = [x, r.detach(), constant(x + tolerance.nudge(x)).detach()] if checks else []
+        return systems.System(inverse, evidence, tolerance)
 
     def differentiable(x0: Tree, args: tuple[Any, ...]) -> Tree:
         call = _Call(residual, x0, args)
@@ -168,10 +177,11 @@ class _Call:
 
         def one_example(*tensors: Tensor) -> list[Tensor]:
             # Solvers write into their arguments, and may return a buffer that they use again.
-            copies = [x.clone() if is_inexact(x.dtype) else x for x in tensors]
+            copies = [x.clone() for x in tensors]
             x0, args = pytree.unflatten(self._skeleton, copies[:count]), self._join(copies[count:])
             with self.closure.detached(grad_mode):
-                leaves, skeleton = self._leaves(solver(x0, *args), "the result of solver")
+                found = solver(x0, *pytree.tree_map(_copy_of_array, args))
+                leaves, skeleton = self._leaves(found, "the result of solver")
             skeletons.append(skeleton)
             return [leaf.clone() for leaf in leaves]
 
@@ -211,6 +221,11 @@ class _Call:
                 )
             leaves[at] = leaf.detach()
         return pytree.Flat(leaves, skeleton)
+
+
+def _copy_of_array(leaf: Any) -> Any:
+    numpy = sys.modules.get("numpy")
+    return leaf.copy() if numpy and isinstance(leaf, numpy.ndarray) else leaf
 
 
 class _Root:

@@ -111,6 +111,18 @@ def test_a_solver_may_write_into_its_arguments_and_reuse_its_result():
     assert_close(got, vmap(unrolled, (None, 0))(X0, batch))
 
 
+def test_a_solver_may_count_down_integers_and_arrays():
+    def solver(x, a, steps, more):
+        while steps.sub_(1) > 0:
+            x, more[0] = (x + a / x) / 2, more[0] - 1
+        return x
+
+    steps, more = torch.tensor(9), np.array([9])
+    root = custom_root(lambda x, a, *_: x * x - a, solver)
+    got = vmap(lambda a: root(1.0, a, steps, more))(torch.tensor([4.0, 9.0]))
+    assert (got.tolist(), steps.item(), more[0]) == ([2, 3], 9, 9)
+
+
 @pytest.mark.parametrize("system", [{}, {"solve": by_columns}])
 def test_a_module_with_a_solver_that_calls_backward(system):
     class Equilibrium(nn.Module):

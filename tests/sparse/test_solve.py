@@ -211,6 +211,21 @@ def test_the_residual_is_as_small_as_with_partial_pivoting(shift):
         assert (side @ y - b).abs().max() < 1e-14 * (side.abs() @ y.abs()).max()
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_long_rows_are_eliminated_last(factorizations, dtype):
+    size, coupled = 9000, np.arange(3, 9000, 2)
+    border = scipy.sparse.csr_array((1e-3 + 0 * coupled, (0 * coupled + 1, coupled)), (size, size))
+    band = scipy.sparse.diags_array([1.0, 400, 2], offsets=[-1, 0, 1], shape=(size, size))
+    matrix, b = (
+        of_scipy(band + border + 2 * border.T, dtype),
+        point(size).to(dtype).requires_grad_(),
+    )
+    x = matrix.solve(b)
+    assert_close(matrix @ x, b)
+    assert_close(torch.autograd.grad(x, b, b)[0] @ matrix, b)
+    assert [options["permc_spec"] for options in factorizations] == ["NATURAL"]
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_matrix_that_is_not_finite_spoils_only_its_own_solution(value):
     values, b = torch.stack([VALUES, VALUES]), point(3)

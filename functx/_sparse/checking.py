@@ -1,4 +1,4 @@
-"""Catching a pattern that misses entries, without ever refusing one that does not.
+"""Catching on each call a pattern that misses entries, without ever refusing one that does not.
 
 The values predict the product with any seed. Where a probe's product differs, either an entry is
 missing or `f` rounds badly. A second product tells which: it seeds only rows that the pattern says
@@ -22,13 +22,22 @@ Product: TypeAlias = Callable[[Tensor], Tensor]
 
 
 def check_complete(
-    values: Tensor, probed: Tensor, product: Product, plan: Plan, eps: float
-) -> Tensor:
-    """Return `values`, or raise if `probed`, the product with the probe, shows a missing entry."""
-    probe, rows, columns = plan.probe, plan.rows, plan.columns
+    values: Tensor, products: Tensor, product: Product, plan: Plan, eps: float
+) -> tuple[Tensor, bool]:
+    """Raise if the last of `products`, that with the probe, shows a missing entry.
+
+    Return `values`, and whether it may disagree with them for another reason.
+    """
+    probe, rows, columns, probed = plan.probe, plan.rows, plan.columns, products[-1]
+    if plan.probe_at_slots is not None and products.shape[0] > plan.count and not is_traced():
+        terms = products[:-1].detach() * plan.probe_at_slots  # Quicker than by the indices.
+        if not anywhere(
+            (probed.detach() - terms.sum(0)).abs() > _tolerance(eps) * terms.abs().sum(0)
+        ):
+            return values, False
     suspicion = disagreement(values, probed, probe, rows, columns, _tolerance(eps))
     if suspicion is None:
-        return values
+        return values, False
     gap, noise = suspicion
     suspect = gap > noise
     # Not the largest gap: that may be the rounding of a block of huge entries, as under TF32.
@@ -36,14 +45,13 @@ def check_complete(
     known = summed((columns == worst).to(probe.dtype), rows, probe.shape[0])
     outside = product(torch.where(known > 0, 0, probe)).detach().abs()
     at_worst = torch.arange(plan.width, device=values.device) == worst
-    message = _missing("row {value}" if plan.kind == "columns" else "column {value}")
-    return require(values, at_worst & suspect & (outside > noise), message)
+    return require(values, at_worst & suspect & (outside > noise), missing(plan.kind)), True
 
 
 def check_lacking(
     lacking: Tensor, columns: Tensor, magnitudes: Callable[[], Tensor], eps: float
-) -> None:
-    """Raise unless the values of the entries that a pattern lacks are zero, but for rounding.
+) -> Tensor:
+    """Raise if an entry that a pattern lacks is large, and give those that are small but not noise.
 
     `columns` and `magnitudes()`, the sums of the absolute values of what was added up, are those
     of all entries. The lacking ones come last.
@@ -51,13 +59,16 @@ def check_lacking(
     if anywhere(lacking != 0):
         sizes, own = magnitudes(), columns[-len(lacking) :]
         sums = summed(sizes, columns, int(columns.max()) + 1)
-        noise = _with_spill(_tolerance(eps) * sums).gather(0, own)
-        checked(lacking, lacking.abs() > noise, own, _missing("column {value}"))
+        noise = with_spill(_tolerance(eps) * sums).gather(0, own)
+        checked(lacking, lacking.abs() > noise, own, missing("rows"))
+        return torch.where(lacking.abs() > _tolerance(eps) * sizes[-len(lacking) :], lacking, 0)
+    return lacking
 
 
-def _missing(where: str) -> str:
-    """The message for an entry that the pattern lacks."""
-    return f"pattern misses an entry in {where}; detect it again for these arguments"
+def missing(kind: str) -> str:
+    """The message for an entry that a plan of this kind lacks."""
+    line = "row" if kind == "columns" else "column"
+    return f"pattern misses an entry in {line} {{value}}; detect it again for these arguments"
 
 
 def _tolerance(eps: float) -> float:
@@ -82,11 +93,11 @@ def disagreement(
     noise = rtol * zeros.scatter_add(0, columns, terms.abs())
     if not (is_traced() or anywhere(gap > noise)):
         return None
-    noise = _with_spill(noise)
+    noise = with_spill(noise)
     return (gap.nan_to_num(0, 0), noise) if is_traced() or anywhere(gap > noise) else None
 
 
-def _with_spill(noise: Tensor) -> Tensor:
+def with_spill(noise: Tensor) -> Tensor:
     """Each column's rounding error, and what may spill over from other columns, as in an FFT.
 
     Their geometric mean measures that without letting one huge entry hide what is missing.

@@ -10,17 +10,19 @@ from functx._core.devices import product_eps
 from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
 from functx._effects.hooks import watch_for_hooks
+from functx._sparse.auditing import has_slope
 from functx._sparse.checking import Product, disagreement, require, spoiled
-from functx._sparse.compression import by_colors
+from functx._sparse.compression import Care, by_colors
 from functx._sparse.elements.assembly import by_elements
+from functx._sparse.fingerprint import Fingerprint
 from functx._sparse.pattern import Sparsity
 from functx._sparse.plan import Plan
 from functx._sparse.problem import Options, Problem
 from functx._torch.constants import while_tracing
-from functx._torch.graph import RAISING, nodes_below
-from functx._torch.questions import can_read_graph, can_read_values, may_be_differentiated
+from functx._torch.graph import RAISING, nodes_below, nodes_so_far
+from functx._torch.questions import anywhere, can_read_graph, can_read_values, may_be_differentiated
 from functx._torch.recording import Recorded, record
-from functx._torch.running import in_transform, is_exporting, is_traced
+from functx._torch.running import in_forward_ad, in_transform, is_exporting, is_traced
 
 
 def evaluate(problem: Problem, pattern: Sparsity, options: Options) -> tuple[Tensor, list[Tensor]]:
@@ -33,6 +35,10 @@ def evaluate(problem: Problem, pattern: Sparsity, options: Options) -> tuple[Ten
         return result
 
     has_hook, eager = watch_for_hooks(), can_read_values(x)
+    plan, start = pattern._plan_for(options.purpose), nodes_so_far() if eager else None
+    audits = eager and options.check and not options.once
+    if audits and options.family not in plan.unwatched:
+        problem.fingerprint = Fingerprint(x)
     call = record(g, x)
     if pattern.shape != (call.y.shape[0], x.shape[0]):
         raise ValueError(
@@ -40,8 +46,9 @@ def evaluate(problem: Problem, pattern: Sparsity, options: Options) -> tuple[Ten
             f"{(call.y.shape[0], x.shape[0])}; detect the pattern with arguments of these shapes"
         )
     eps = max([torch.finfo(dtype).eps for dtype in problem.dtypes]) if options.check else None
+    is_new = audits and not (problem.fingerprint and problem.fingerprint.is_in(plan.audited))
+    values, care = None, Care(options.chunk_size, eps, start, is_new, is_new or options.once)
 
-    values, plan = None, pattern._plan_for(options.purpose)
     # Only the compiler's front end can choose elements, and only if `f` did not break its graph.
     compiled = in_graph[0] and not (can_read_graph() or is_exporting() or in_transform())
     if (eager or compiled) and has_hook():
@@ -50,13 +57,34 @@ def evaluate(problem: Problem, pattern: Sparsity, options: Options) -> tuple[Ten
         from functx._sparse.elements.compiled import by_elements_compiled
 
         values = by_elements_compiled(call, plan, pattern.nnz, options.chunk_size, eps)
-    elif eager:
-        values = uncompiled(by_elements)(call, plan, options, eps)
+    elif eager and (found := uncompiled(by_elements)(call, plan, options, eps)):
+        values, lacking = found
+        if audits and not uncompiled(_is_zero)(lacking, plan, options, is_new):
+            log_slow_path("a sparse matrix takes colours, to audit entries outside its pattern")
+            values, care = None, care._replace(audits=True)
+        elif options.family in plan.unwatched:
+            return values, call.aux
     if values is None:
+        if audits:
+            plan.unwatched.discard(options.family)
         # After a graph break in `g`, torch 2.11 would compile the vjp apart from its graph, into 0.
         colored = _colored if in_graph[0] else uncompiled(_colored)
-        values = colored(call, pattern, options, eps, problem.dtypes)
+        values = colored(call, pattern, options, care, problem.dtypes)
+    if is_new and problem.fingerprint:
+        problem.fingerprint.add_to(plan.audited)
     return values, call.aux
+
+
+def _is_zero(lacking: Tensor | None, plan: Plan, options: Options, is_new: bool) -> bool:
+    """Whether the entries that assembly finds outside the pattern are zero, with their slopes.
+
+    Only the slopes take enough work for a fingerprint to pay.
+    """
+    has_slopes = lacking is not None and may_be_differentiated(lacking)
+    (plan.unwatched.discard if has_slopes else plan.unwatched.add)(options.family)
+    if lacking is None:
+        return True
+    return not (anywhere(lacking != 0) or ((is_new or in_forward_ad()) and has_slope(lacking)))
 
 
 def _gradient(problem: Problem, x: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -66,32 +94,30 @@ def _gradient(problem: Problem, x: Tensor) -> tuple[Tensor, list[Tensor]]:
 
 
 def _colored(
-    call: Recorded,
-    pattern: Sparsity,
-    options: Options,
-    eps: float | None,
-    dtypes: list[torch.dtype],
+    call: Recorded, pattern: Sparsity, options: Options, care: Care, dtypes: list[torch.dtype]
 ) -> Tensor:
-    y, device, chunk_size = call.y, call.start.device, options.chunk_size
+    y, device = call.y, call.start.device
 
     def pull(cotangent: Tensor) -> Tensor:
         return call.vjp(cotangent.to(y.device, y.dtype))
 
     if (plan := pattern._plan_for(options.purpose, device)).kind == "columns":
-        if (values := _by_columns(pull, call, plan, dtypes, chunk_size, eps)) is not None:
+        if (values := _by_columns(pull, call, plan, dtypes, care)) is not None:
             return values
         log_slow_path("sparse_jacobian takes rows, as f's backward pass cannot be differentiated")
-        plan = pattern._plan_for("rows", device)
-    return by_colors(pull, plan, y.dtype, chunk_size, eps)
+    else:
+        is_known = care.start is not None and options.family in plan.asymmetric
+        if not is_known and (values := by_colors(pull, y, plan, care)) is not None:
+            return values
+        plan.asymmetric.add(options.family)
+        log_slow_path("sparse_hessian takes rows, as the matrix is not symmetric")
+    values = by_colors(pull, y, pattern._plan_for("rows", device), care)
+    assert values is not None
+    return values
 
 
 def _by_columns(
-    pull: Product,
-    call: Recorded,
-    plan: Plan,
-    dtypes: list[torch.dtype],
-    chunk_size: int | None,
-    eps: float | None,
+    pull: Product, call: Recorded, plan: Plan, dtypes: list[torch.dtype], care: Care
 ) -> Tensor | None:
     """The values, from the transpose of the backward pass, or None if that has no derivative.
 
@@ -108,9 +134,10 @@ def _by_columns(
         return pulled.vjp(tangent.to(dtype)).to(dtype)
 
     try:
-        values = by_colors(push, plan, dtype, chunk_size, eps)
+        values = by_colors(push, pulled.y, plan, care)
     except NotImplementedError:  # `f` and its backward pass have run, so it is not from those.
         return None
+    assert values is not None
     rtol = max([_product_eps(dtype, weights.device) for dtype in set(dtypes)]) ** 0.5
     lost = disagreement(values, pulled.y, weights, plan.columns, plan.rows, rtol)
     if lost is None:

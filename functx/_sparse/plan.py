@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from functx._sparse.elements.kept import Layouts
+from functx._sparse.fingerprint import Fingerprint
 
 # Seeds are kept if they hold at most this many numbers per entry, and so no more than the indices.
 _SEEDS_PER_ENTRY = 4
@@ -32,6 +33,12 @@ class Plan:
     weights: Tensor  # [width], more of them, for the kind "columns"
     layouts: Layouts  # for assembly by elements
     all_seeds: Tensor | None = None
+    probe_at_slots: Tensor | None = None  # [count, width], the weight of the row that fills each
+    audited: list[Fingerprint] = field(default_factory=list)  # the runs that it was last right for
+    # The families whose last run took elements that left nothing to audit.
+    unwatched: set[Hashable] = field(default_factory=set)
+    asymmetric: set[Hashable] = field(default_factory=set)  # the families that "star" does not fit
+    rounds_badly: bool = False  # whether a probe has disagreed with right values
     # For each family of functions that has taken these colours rather than elements, the reason.
     declined: dict[Hashable, str] = field(default_factory=dict)
 
@@ -66,6 +73,9 @@ def planned(
     plan = Plan(kind, count, width, colors, rows, columns, slots, starts, probe, weights, layouts)
     if count * height <= _SEEDS_PER_ENTRY * len(rows):
         plan.all_seeds = plan.seeds(slice(0, count + 1), torch.float32)
+    if kind != "star" and count * width <= _SEEDS_PER_ENTRY * len(rows):
+        empty = probe.new_zeros(count * width)
+        plan.probe_at_slots = empty.scatter_(0, slots, probe[rows]).view(count, width)
     return plan
 
 

@@ -11,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from functx._core import pytree
 from functx._core.arguments import FlatFunction
 from functx._core.checks import as_tensor, describe
+from functx._sparse.fingerprint import Fingerprint
 from functx._torch.calls import Calls
 from functx._torch.wrappers import storage_id
 from functx._trees import ravel_pytree
@@ -35,6 +36,7 @@ class Problem:
         x: `[n]`, the point.
         dtypes: The types of the leaves of the inputs, and of the outputs once `f` has run.
         with_aux: Pairs a result with the aux that holds the given tensors, if `f` has one.
+        fingerprint: If set, it is taken of the next run of `f`.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Problem:
         self.dtypes: list[torch.dtype] = []
         for at in flat.positions:
             self.dtypes += _real_dtypes(args[at], f"argument {at}", "leave it out of argnums")
+        self.fingerprint: Fingerprint | None = None
         self._restore = None
         if len(flat.leaves) == 1 and isinstance(flat.leaves[0], Tensor):
             self.x = flat.leaves[0].flatten()  # Ravelling would show in a small problem's time.
@@ -82,8 +85,9 @@ class Problem:
         views = [_shaped(x, self._flat.leaves[0].shape)] if restore is None else restore(x)
         # Copies, so that f may write into its arguments, which views of x would forbid.
         copies = [view.clone() for view in views]
+        run = self.fingerprint.taken_of(self._flat) if self.fingerprint else self._flat
         with _refusing_assumed_strides(self._flat.leaves, copies):
-            result, aux = self._flat(copies)
+            result, aux = run(copies)
         self.dtypes = self.dtypes + _real_dtypes(result, "the output of f", "use has_aux=True")
         return (result if isinstance(result, Tensor) else ravel_pytree(result)[0]), aux
 

@@ -95,7 +95,8 @@ def sparse_jacobian(
         argnums: The positions of the arguments to differentiate, each a tree of real tensors.
         has_aux: Whether `f` returns `(output, aux)`. The result is then `(matrix, aux)`.
         chunk_size: The most products to take at once.
-        check: Whether to catch a pattern that misses entries, which may take one more product.
+        check: Whether to catch a pattern that misses entries. That takes an audit at first, and
+            then one more product at most.
 
     Raises:
         ValueError: If the pattern has the wrong shape, or the check finds an entry missing.
@@ -129,7 +130,8 @@ def sparse_hessian(
         argnums: The positions of the arguments to differentiate, each a tree of real tensors.
         has_aux: Whether `f` returns `(output, aux)`. The result is then `(matrix, aux)`.
         chunk_size: The most products to take at once.
-        check: Whether to catch a pattern that misses entries, which may take one more product.
+        check: Whether to catch a pattern that misses entries, and a matrix that is not symmetric.
+            That takes an audit at first, and then one more product at most.
 
     Raises:
         ValueError: If the pattern has the wrong shape, or the check finds an entry missing.

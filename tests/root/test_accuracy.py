@@ -47,7 +47,7 @@ def test_each_unknown_is_judged_in_its_own_units(units, power, system, dtype):
     assert_close(jacrev(root, 1)(unit, a) / unit[:, None], -a.diag() / power)
     for wrong in (0.5, 1.1):
         batch = torch.stack([unit, unit * unit.new_tensor([1, wrong])])
-        with pytest.raises(ValueError, match="no root.* entry 1 of"):
+        with pytest.raises(ValueError, match=r"no root.* entry 1 of"):
             vmap(jacrev(root, 1), (0, None))(batch, a)
 
 

@@ -84,9 +84,9 @@ def test_many_colours_are_chunked_unasked():
     counted, batches = counting(lambda x: x[:40].softmax(0))
     block = torch.ones(40, 40).to_sparse().indices()
     pattern = torch.sparse_coo_tensor(block, block[0], (40, 2**20), check_invariants=True)
-    got = sparse_jacobian(counted, pattern)(x).values.view(40, 40)
+    got = sparse_jacobian(counted, pattern, check=False)(x).values.view(40, 40)
     assert_close(got, jacrev(lambda x: x.softmax(0))(x[:40]))
-    assert batches == [16, 16, 9]
+    assert batches == [16, 16, 8]
 
 
 @pytest.mark.parametrize(("f", "sparse", "dense"), KINDS)
@@ -205,7 +205,7 @@ def test_columns_give_way_where_backward_is_not_differentiable(decorate):
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_columns_give_way_where_torch_has_no_second_derivative():
     def f(x):
-        return torch.segment_reduce(fit(x), "sum", lengths=torch.ones(6).long())
+        return torch.ops.aten.segment_reduce.default(fit(x), "sum", lengths=torch.ones(6).long())
 
     x = point(6)
     with slow_paths() as messages:

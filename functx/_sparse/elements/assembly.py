@@ -9,6 +9,7 @@ from torch.autograd.graph import GradientEdge
 from functx._core.dtypes import cast
 from functx._core.log import log_slow_path
 from functx._core.products import Chunking, stacked_products
+from functx._core.zeros import is_spoiled
 from functx._sparse.checking import check_lacking
 from functx._sparse.compression import CHUNK_NUMBERS
 from functx._sparse.elements.chain import Chain, Value
@@ -21,12 +22,15 @@ from functx._sparse.plan import Plan
 from functx._sparse.problem import Options
 from functx._torch.graph import results_of
 from functx._torch.hooks import stopping_at
+from functx._torch.questions import may_be_differentiated
 from functx._torch.recording import Recorded
 from functx._torch.wrappers import is_batched, whole_batch
 
 
-def by_elements(call: Recorded, plan: Plan, options: Options, eps: float | None) -> Tensor | None:
-    """The values `[nnz]` of the Jacobian of a call, or None where colours are the better way.
+def by_elements(
+    call: Recorded, plan: Plan, options: Options, eps: float | None
+) -> tuple[Tensor, Tensor | None] | None:
+    """What `assembled` gives for the Jacobian of a call, or None where colours are the better way.
 
     Once a family of functions has taken colours with a pattern, its graphs are not read again.
     """
@@ -41,8 +45,13 @@ def by_elements(call: Recorded, plan: Plan, options: Options, eps: float | None)
         else:
             indices = [whole_batch(index) for index in graph.indices]
             if layout := plan.layouts.of(graph.chain, indices, x.dtype, x.device):
-                return cast(assembled(blocks_of(graph, options.chunk_size), layout, eps), x.dtype)
-            reason = plan.declined[key] = "too many elements meet at one index"
+                blocks = blocks_of(graph, options.chunk_size)
+                if not (blocks and is_spoiled(blocks)):
+                    values, lacking = assembled(blocks, layout, eps)
+                    return cast(values, x.dtype), lacking
+                reason = "an element has a NaN or an infinite slope"
+            else:
+                reason = plan.declined[key] = "too many elements meet at one index"
     if reason:
         log_slow_path("a sparse matrix takes %s colours, not elements: %s", plan.count, reason)
     return None
@@ -59,8 +68,13 @@ def blocks_of(graph: Graph, chunk_size: int | None) -> list[Tensor]:
         ]
 
 
-def assembled(blocks: list[Tensor], layout: Layout, eps: float | None) -> Tensor:
-    """The values `[nnz]`. Unless `eps` is None, what the pattern lacks must be rounding."""
+def assembled(
+    blocks: list[Tensor], layout: Layout, eps: float | None
+) -> tuple[Tensor, Tensor | None]:
+    """The values `[nnz]`, and unless `eps` is None those of any entries that the pattern lacks.
+
+    These must be small, and are 0 where their terms cancel to that rounding.
+    """
     constant, parts = layout.constant, []
     blocks = [block.to(constant) for block in blocks]
     for scale, factors in layout.terms:
@@ -70,15 +84,17 @@ def assembled(blocks: list[Tensor], layout: Layout, eps: float | None) -> Tensor
     summands = parts[0] if len(parts) == 1 else torch.cat([constant[:0], *parts])
     sums = constant.scatter_add(0, layout.targets, summands)
     if layout.columns is None:
-        return sums
-    if eps is not None:
-        check_lacking(
-            sums.detach()[layout.nnz :],
-            layout.columns,
-            lambda: constant.abs().scatter_add(0, layout.targets, summands.detach().abs()),
-            eps,
-        )
-    return sums[: layout.nnz]
+        return sums, None
+    values, lacking = sums[: layout.nnz], sums[layout.nnz :]
+    if eps is None:
+        return values, None
+    small = check_lacking(
+        lacking.detach(),
+        layout.columns,
+        lambda: constant.abs().scatter_add(0, layout.targets, summands.detach().abs()),
+        eps,
+    )
+    return values, lacking - lacking.detach() + small if may_be_differentiated(sums) else small
 
 
 def _products(graph: Graph, value: Value, chunk_size: int | None) -> list[Tensor]:

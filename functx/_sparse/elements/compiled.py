@@ -60,7 +60,7 @@ def _values(
     with torch.no_grad():
         blocks = blocks_of(graph, chunk_size)
         if fixed and own == number:
-            return assembled(blocks, Layout(*fixed), None).to(x.dtype)
+            return assembled(blocks, Layout(*fixed), None)[0].to(x.dtype)
     indices = [index.to(x.device) for index in graph.indices]
     return torch.ops.functx.assemble(x.detach(), blocks, indices, handle, own, nnz, eps)
 
@@ -83,7 +83,7 @@ def _assemble(
     chain, layouts = COMPILED_CHAINS[number], BY_HANDLE[int(handle)]
     layout = layouts.of(chain, indices, x.dtype, x.device, limited=False)
     assert layout is not None
-    return assembled(blocks, layout, eps).to(x.dtype)
+    return assembled(blocks, layout, eps)[0].to(x.dtype)
 
 
 define_opaque(

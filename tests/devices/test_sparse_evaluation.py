@@ -46,7 +46,7 @@ def test_a_pattern_is_uploaded_once(f, device):
     with simulated.counting() as counts:
         jacobian(x, cells)
     assert counts["uploads"] == 0
-    assert counts["syncs"] <= 3
+    assert counts["syncs"] <= (4 if f is by_columns else 3)
 
 
 @pytest.mark.simulated

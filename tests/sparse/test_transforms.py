@@ -202,15 +202,22 @@ def test_columns_give_way_where_backward_is_not_differentiable(decorate):
         assert_close(matrix.to_dense(), jacrev(lambda x: fit(2 * x) + x)(x))
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_columns_give_way_where_torch_has_no_second_derivative():
+def test_columns_give_way_where_there_is_no_second_derivative():
+    class Slope(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: 2 * x)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    class Double(Slope):
+        backward = staticmethod(lambda ctx, grad: Slope.apply(grad))
+
     def f(x):
-        return torch.ops.aten.segment_reduce.default(fit(x), "sum", lengths=torch.ones(6).long())
+        return Double.apply(fit(x))
 
     x = point(6)
     with slow_paths() as messages:
         assert_close(sparse_jacobian(f, EYE | EYE[0])(x).to_dense(), dense_jacobian(f, x))
-    assert "takes rows" in messages[0]
+    assert "takes rows" in messages[-1]
 
 
 def test_columns_respect_no_grad_as_jacrev_does():

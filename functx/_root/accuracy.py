@@ -87,7 +87,7 @@ def check_solution(v: Tensor, matvec: Callable[[Tensor], Tensor], b: Tensor, rto
     """Return `v`, or raise unless `matvec(v)` is `b`, to `rtol` or to the rounding of `matvec`."""
     product, size = matvec(v), vector_norm(b)
     miss = vector_norm(product - b) / size
-    bad = ~(miss <= rtol) & size.isfinite()
+    bad = ~(miss <= rtol) & size.isfinite() & (size > 0)
     if not (is_traced() or anywhere(bad)):
         return v
     rounding = vector_norm(matvec(0.7 * v) / 0.7 - product) / size

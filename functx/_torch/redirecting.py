@@ -13,6 +13,7 @@ import torch
 from torch.autograd import Function
 
 from functx._torch.constants import only_inlined
+from functx._torch.higher_order import redirect_control_flow
 from functx._torch.spellings import is_mode_on
 
 _APPLY: Any = Function.apply.__func__  # type: ignore[attr-defined]
@@ -23,7 +24,7 @@ _SCRIPTS: dict[Any, Any] = {
 
 
 class Redirection:
-    """A context in which both are redirected, for the threads that have a `mode` on.
+    """A context that redirects both, and torch's control flow, for threads that have a `mode` on.
 
     The first to enter changes torch, and the last to leave changes it back. There is one instance.
 
@@ -45,6 +46,7 @@ class Redirection:
             self.holders += 1
             if self.holders == 1:
                 _APPLY.__code__ = _StandIns.apply.__code__
+                redirect_control_flow(self.mode)
                 for kind in _SCRIPTS:
                     kind.__call__ = _StandIns.call
 
@@ -53,6 +55,7 @@ class Redirection:
             self.holders -= 1
             if self.holders == 0:
                 _APPLY.__code__ = _TORCH_S_APPLY.__code__
+                redirect_control_flow(None)
                 for kind, call in _SCRIPTS.items():
                     kind.__call__ = call
 

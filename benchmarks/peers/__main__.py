@@ -15,6 +15,7 @@ from benchmarks.harness import KEEP_MEMORY
 from benchmarks.peers.contest import COMPILED, CONTESTS, FUNCTX, Outcome, hold
 
 TOPICS = {
+    "control": "Control flow",
     "masked": "Masked Jacobians",
     "per_sample": "Per-sample Jacobians",
     "sparse": "Sparse Jacobians",

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from functx._portable.rules import Function, differentiated, replaces
-from functx._torch.constants import while_tracing
+from functx._portable.whole import apply_whole, kept_whole
 from functx._torch.functions import without_own_tangent
 from functx._torch.running import forward_grad_enabled, running_transforms
 from functx._torch.wrappers import derivatives_of
@@ -24,7 +24,7 @@ _SLOPES: dict[str, Function] = {}
 def has_slope(name: str, slope: Function) -> None:
     """Give `torch.special.<name>(x)` or `(x, n)` the derivative `slope(x)` or `slope(x, n)`."""
 
-    def with_slope(x: Tensor, n: Any = None) -> Tensor:
+    def with_slope(x: Tensor, n: Any = None) -> Any:
         return special(name, x, n.detach() if isinstance(n, Tensor) else n)
 
     _SLOPES[name] = slope
@@ -39,23 +39,12 @@ def _moves(tensors: Sequence[Tensor]) -> bool:
     return any(any(derivatives_of(x)) for x in tensors)
 
 
-def special(name: str, x: Tensor, n: Any = None) -> Tensor:
+def special(name: str, x: Tensor, n: Any = None) -> Any:
     """`torch.special.<name>`, with its derivatives."""
-    if is_dynamo_compiling():
-        _keep_whole()
-    return _apply(name, x, n)
+    return apply_whole("_Special", name, x, n)
 
 
-def _apply(name: str, x: Tensor, n: Any) -> Tensor:
-    return _Special.apply(name, x, n)
-
-
-@while_tracing
-def _keep_whole() -> None:
-    """The compiler would trace `forward` and drop the rules. Asking on import would load it."""
-    torch.compiler.allow_in_graph(_apply)
-
-
+@kept_whole
 class _Special(torch.autograd.Function):
     @staticmethod
     def forward(name: str, x: Tensor, n: Any) -> Any:
@@ -78,7 +67,7 @@ class _Special(torch.autograd.Function):
             y.movedim(dim, -1) if dim is not None else y[..., None] if isinstance(y, Tensor) else y
             for y, dim in zip((x, n), dims[1:], strict=True)
         )
-        result = _apply(name, x, n)
+        result = special(name, x, n)
         return result, result.ndim - 1
 
     @staticmethod

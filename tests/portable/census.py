@@ -30,8 +30,10 @@ KINDS = ("wrong", "raises", "refuses", "known")
 # The kind of fault that is left standing in an operator, and the trials in which it is.
 KNOWN = {
     # These raise torch's own error, for a shape that depends on a batch or a kernel that reads one.
-    **dict.fromkeys(["__getitem__", "__setitem__", "index_put"], ("raises", "")),
-    **dict.fromkeys(["masked_select", "narrow", "tensor_split"], ("raises", "examples")),
+    **dict.fromkeys(
+        ["__getitem__", "masked_select", "narrow", "tensor_split"], ("raises", "examples")
+    ),
+    **dict.fromkeys(["index_put", "sparse.mm.reduce"], ("raises", "")),
     **dict.fromkeys(["istft", "to_sparse", "to", "double", "cdouble", "view_copy"], ("raises", "")),
     **dict.fromkeys(["as_strided", "as_strided.partial_views"], ("raises", "in place")),
     # torch's Python code reads these parameters as numbers.

@@ -26,7 +26,14 @@ TESTED_ELSEWHERE |= {"hypot", "pow", "sinc"}
 TESTED_ELSEWHERE |= {"network", "pack", "pad"}
 TESTED_ELSEWHERE |= {"i0", "i0e", "i1", "i1e", "spherical_j0", "with_slope"}
 TESTED_ELSEWHERE |= {"bernoulli", "clamp", "complex_silu", "corrcoef", "cov", "draw_like"}
-TESTED_ELSEWHERE |= {"index_copy", "max_pool", "refusal", "rrelu_in_place", "index_put_"}
+TESTED_ELSEWHERE |= {
+    "index_copy",
+    "max_pool",
+    "refusal",
+    "rrelu_in_place",
+    "index_put_",
+    "lu_solve",
+}
 TESTED_ELSEWHERE |= {"allclose", "discrete_value", "discrete_values", "equal", "getitem", "int"}
 TESTED_ELSEWHERE |= {"nonzero", "positions_where", "requires_grad", "setitem", "truth"}
 TESTED_ELSEWHERE |= {"tensor_of_scalars", "count", "numpy", "with_long_labels", "index_copy_"}

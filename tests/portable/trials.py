@@ -66,8 +66,11 @@ def operators():
 
 
 def _assigned(x, index):
+    """What is written twice to one place is undefined, so such values are held at 0."""
+    places = torch.arange(x.numel()).view(x.shape)[index].flatten()
+    repeats = (places[:, None] == places).sum(1).view(x[index].shape)
     y = x * x
-    y[index] = x[index].sin()
+    y[index] = torch.where(repeats > 1, 0, x[index].sin())
     return y
 
 

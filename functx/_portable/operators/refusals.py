@@ -1,6 +1,6 @@
 """Calls that a transform cannot run, where torch's error does not say what to write instead."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,15 +9,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from functx._portable.operators.reading import batched
-from functx._portable.rules import Function, When, differentiated, surrounds
+from functx._portable.rules import Function, differentiated, surrounds
 from functx._torch.running import in_forward_ad, in_transform, running_transforms
 from functx._torch.wrappers import batch_levels, derivatives_of
 
 
-def _refuse(
-    *operators: str | Function, when: When, only: Callable[..., bool] | None = None, message: str
-) -> None:
-    @surrounds(*operators, when=when, only=only, sparse=True)
+def _refuse(*operators: str | Function, message: str, **conditions: Any) -> None:
+    @surrounds(*operators, **conditions)
     def refusal(*_: Any, **__: Any) -> None:
         raise NotImplementedError(message)
 
@@ -79,6 +77,7 @@ _refuse(
 _refuse(
     torch.sparse.mm,
     "_sparse_mm",
+    sparse=True,
     when=lambda tensors: in_transform() and differentiated(tensors),
     only=lambda sparse, dense, reduce=None: reduce is not None,
     message="no transform can differentiate sparse.mm with reduce=; gather the rows of the dense "

@@ -1,6 +1,7 @@
 """Covariances, whose kernel compares values in a way that neither a trace nor `vmap` can run."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,13 +17,7 @@ def _hides_values(tensors: Sequence[Tensor]) -> bool:
     return is_inexact(tensors[0].dtype) and (not can_read_values() or batched(tensors[1:]))
 
 
-def _is_well_formed(
-    input: Tensor,
-    *,
-    correction: int = 1,
-    fweights: Tensor | None = None,
-    aweights: Tensor | None = None,
-) -> bool:
+def _is_well_formed(input: Tensor, fweights: Any = None, aweights: Any = None, **_: Any) -> bool:
     counts = fweights is None or not is_inexact(fweights.dtype)
     reals = aweights is None or aweights.is_floating_point()
     fit = all(w is None or w.shape == input.shape[-1:] for w in (fweights, aweights))

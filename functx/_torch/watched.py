@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
-from functx._torch.constants import while_tracing
+from functx._torch.constants import only_inlined, while_tracing
 from functx._torch.questions import can_read_values, is_plain
 from functx._torch.substituting import substitute_of
 from functx._torch.wrappers import version_of
@@ -77,6 +77,7 @@ def _traced_graph() -> Any:
     return InstructionTranslator.current_tx().output
 
 
+@only_inlined
 def saving_hook() -> object:
     """What takes the tensors that are saved for backward, as under torch's checkpoint, or None."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)

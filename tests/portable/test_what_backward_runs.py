@@ -146,6 +146,15 @@ def test_batch_norm_in_training_advances_once():
     assert_close(net.state_dict(), twin.state_dict())
 
 
+def test_second_derivatives_of_batch_norm_in_evaluation_under_vmap():
+    def f(w, x):
+        return F.batch_norm(x * w, Y[0], WEIGHTS, w).sin().sum()
+
+    xs = torch.stack([X, V])
+    wanted = torch.stack([torch.autograd.functional.hessian(partial(f, x=x), Z[1]) for x in xs])
+    assert_close(vmap(jacrev(grad(transformable(f))), (None, 0))(Z[1], xs), wanted)
+
+
 def test_a_counter_that_the_backward_pass_needs_is_not_advanced():
     count = ids(2)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from functx._core.modes import full_precision
 from functx._portable.operators.reading import batched
+from functx._portable.operators.shapes import index_copy
 from functx._portable.rules import largest, looks_inside, replaces
 from functx._torch.running import in_forward_ad, in_transform
 
@@ -78,4 +79,4 @@ def _histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Te
 
 @replaces(Tensor.index_copy_, when=batched)
 def _index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return input.copy_(input.index_copy(dim, index, source))
+    return input.copy_(index_copy(input, dim, index, source))

@@ -13,6 +13,7 @@ from torch import Tensor
 from functx._core.dtypes import cast
 from functx._core.modes import is_autocast
 from functx._portable.rules import (
+    beyond_one_reverse_pass,
     differentiated,
     differentiates,
     known_to_be_differentiated,
@@ -90,8 +91,13 @@ def _uses_own_statistics(*args: Any) -> bool:
 
 
 def _needs_mending(input: Tensor, weight: Any, bias: Any, *args: Any) -> bool:
-    """Forward mode takes the running statistics for constants, and reverse mode refuses them."""
-    return _uses_own_statistics(*args) or known_to_be_differentiated(tensors_in(args))
+    """Forward mode takes the running statistics for constants, and reverse mode refuses them.
+
+    With them, the second backward pass also adds in place, which `vmap` may refuse.
+    """
+    if _uses_own_statistics(*args) or known_to_be_differentiated(tensors_in(args)):
+        return True
+    return beyond_one_reverse_pass(tensors_in(input, weight, bias))
 
 
 def _by_channel(dims: list[int], input: Tensor, weight: Any, bias: Any, *args: Any) -> Any:

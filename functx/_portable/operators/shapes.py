@@ -83,7 +83,7 @@ def _differentiated_at_a_batched_index(tensors: Sequence[Tensor]) -> bool:
 
 
 @differentiates("index_copy", when=_differentiated_at_a_batched_index)
-def _index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """The backward pass fills in place, which a second `vmap` over it cannot run."""
     slices, new = (torch.atleast_1d(x).movedim(dim, -1) for x in (input, source))
     return slices.scatter(-1, index.expand_as(new), new).movedim(-1, dim)

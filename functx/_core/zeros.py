@@ -1,7 +1,7 @@
 """Products with a Jacobian in which the zeros of the seed are structural, so that 0 × NaN is 0.
 
 A seed is 0 at the outputs or inputs that are not asked for, and torch multiplies those zeros by
-their slopes all the same. Not every 0 may absorb a NaN, though: `sqrt(x) ** 2` has slope 1 at 0,
+their slopes all the same. Not every 0 may absorb a NaN, though: `cos(sqrt(x))` has slope -1/2 at 0,
 where its backward pass meets 0 × inf too. So an entry of a cotangent or tangent is *dead* only if
 no term leads to it from a nonzero entry of the seed. A dead entry is kept as +0.0 and a live zero
 as -0.0, so the mark follows every view and needs no memory.

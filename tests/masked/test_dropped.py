@@ -131,7 +131,7 @@ def test_a_nan_in_a_dropped_row_of_a_weight(masked):
 @pytest.mark.parametrize(
     "f",
     [
-        lambda x: x.sqrt() ** 2,
+        lambda x: x.sqrt().cos(),
         lambda x: (x**2).sqrt() + x,
         lambda x: (x.sqrt()[None] @ torch.eye(2, dtype=x.dtype))[0] ** 2,
         lambda x: torch.complex(x + 1, x.sqrt()).abs(),

@@ -24,6 +24,10 @@ nav:
   - index.md
   - Guide:
       - vmap.md
+      - control-flow.md
+      - transformable.md
+      - special-points.md
+      - checkpoint.md
       - trees.md
       - repeated-values.md
       - segments.md
@@ -32,8 +36,6 @@ nav:
       - per-sample.md
       - sparse.md
       - solving.md
-      - transformable.md
-      - checkpoint.md
       - plots.md
   - translations.md
   - limits.md

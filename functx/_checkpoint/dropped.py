@@ -16,8 +16,9 @@ from functx._checkpoint.rerun import Rerun
 from functx._checkpoint.second_run import not_repeatable
 from functx._core.eager import uncompiled
 from functx._torch.calls import unseen
+from functx._torch.graph import nodes_so_far
 from functx._torch.intercepting import unwatched
-from functx._torch.saved import Saved, node_count, saved_since
+from functx._torch.saved import Saved, saved_since
 from functx._torch.substituting import without_transforms
 
 
@@ -73,7 +74,7 @@ class _Graph:
             inputs = [
                 x.detach().requires_grad_(read.requires_grad) for read, x in self.inputs.items()
             ]
-            first_node = node_count()
+            first_node = nodes_so_far()
             saved = saved_since(first_node, self.rerun(inputs, self.outputs), inputs)
         if _layout(saved) != self.layout:
             raise not_repeatable("ran other operations")

@@ -23,9 +23,9 @@ from functx._core.checks import check_callable, named_after
 from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
 from functx._torch.calls import tensors_in
+from functx._torch.graph import nodes_so_far
 from functx._torch.questions import is_replayed
 from functx._torch.running import in_transform, is_functionalized
-from functx._torch.saved import node_count
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -87,7 +87,7 @@ def _eager(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     if obstacle := _obstacle():
         log_slow_path("checkpoint keeps the intermediate results of f, as %s", obstacle)
         return f(*args, **kwargs)
-    first_node = node_count()
+    first_node = nodes_so_far()
     first = FirstRun(f, args, kwargs)
     if first.obstacle:
         log_slow_path("checkpoint keeps the intermediate results of f, as %s", first.obstacle)

@@ -63,7 +63,7 @@ def require_linear(
     Args:
         outputs: Those of `f` on slices of which the last two are equal.
         fewer: Those without the last slice, if `f` can be repeated.
-        start: The `node_count` before both runs.
+        start: The `nodes_so_far` before both runs.
         eps: That of the narrowest type in `f`.
         only: The weights whose gradients to compare, if not all.
     """

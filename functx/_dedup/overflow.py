@@ -30,7 +30,7 @@ def widened(
 
     Args:
         tables: An output of `f`, and perhaps its derivatives.
-        start: The `node_count` before `f` ran.
+        start: The `nodes_so_far` before `f` ran.
         total: The number of slices.
         read: Tensors that `f` read. The graph itself leads only to those that are leaves.
     """

@@ -19,9 +19,10 @@ from functx._dedup.rows import take_rows
 from functx._dedup.runs import Runs
 from functx._dedup.watching import NeedsAll
 from functx._effects.hooks import watch_for_hooks
+from functx._torch.graph import nodes_so_far
 from functx._torch.intercepting import handlers
 from functx._torch.running import outside_transforms
-from functx._torch.saved import is_packing, node_count
+from functx._torch.saved import is_packing
 from functx._torch.settings import eager_stance
 from functx._torch.subgraph import Edge, recorded_layers
 
@@ -45,7 +46,7 @@ class _Run(NamedTuple):
     outputs: list[Tensor]
     slices: Slices
     state: list[Tensor]
-    start: int  # the `node_count` before it
+    start: int  # the `nodes_so_far` before it
     hooked: bool
 
     @property
@@ -85,7 +86,7 @@ class Probed:
         self.merged = False
         self.mixing: str | None = None
         self.hooked, self.intact, self.dtypes = False, False, set[torch.dtype]()
-        self._start, self._read = node_count(), list[Tensor]()
+        self._start, self._read = nodes_so_far(), list[Tensor]()
 
     def __call__(self, f: Function, keys: list[Tensor]) -> list[Tensor]:
         owner = _remembered_as(self._runs.f)
@@ -158,7 +159,7 @@ class Probed:
         return probe
 
     def _run(self, f: Function, keys: list[Tensor], compiled: bool = False) -> _Run:
-        slices, has_hooked, start = Slices(keys), watch_for_hooks(), node_count()
+        slices, has_hooked, start = Slices(keys), watch_for_hooks(), nodes_so_far()
         with self._runs.watching(slices, compiled):
             outputs = f(keys)
         for y in outputs:

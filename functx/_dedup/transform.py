@@ -25,6 +25,7 @@ from functx._dedup.probe import Function, Probed
 from functx._dedup.runs import Runs
 from functx._dedup.watching import NeedsAll, refusing_as_with_repeats, stopping
 from functx._portable import transformable
+from functx._torch.graph import nodes_so_far
 from functx._torch.questions import can_read_values
 from functx._torch.running import (
     in_forward_ad,
@@ -33,7 +34,6 @@ from functx._torch.running import (
     is_functionalized,
     running_transforms,
 )
-from functx._torch.saved import node_count
 from functx._torch.wrappers import batch_levels, derivatives_of
 
 
@@ -222,7 +222,7 @@ def _planned(
                     return f(keys)
 
             inputs = dict(enumerate(distinct)) | dict(zip(tracked, values, strict=True))
-            start, outputs = node_count(), probed(watched, list(inputs.values()))
+            start, outputs = nodes_so_far(), probed(watched, list(inputs.values()))
             if merged:
                 require_no_nan_from_zeros(outputs, start, merged, own)
             return outputs

@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from functx._torch.constants import while_tracing
 from functx._torch.intercepting import Handler, _Interceptor
+from functx._torch.tracing import traced_graph
 
 _LOCK = threading.Lock()
 _own_hooks = 0
@@ -27,10 +28,7 @@ def hooks_so_far() -> int:
 @while_tracing
 def has_traced_hook() -> bool:
     """Whether the compiler's front end has met a hook, which it notes but does not yet register."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    nodes = InstructionTranslator.current_tx().output.graph.nodes
-    return any("register_hook" in str(node.target) for node in nodes)
+    return any("register_hook" in str(node.target) for node in traced_graph().graph.nodes)
 
 
 @contextmanager

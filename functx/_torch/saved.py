@@ -17,7 +17,7 @@ from torch._functorch import eager_transforms
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from functx._torch.graph import nodes_below, saved_tensor_names
+from functx._torch.graph import nodes_below, nodes_so_far, saved_tensor_names
 
 _TRANSFORMS_FILE = eager_transforms.__file__
 _END_OF_GRAD = ["_autograd_grad", "grad_and_value_impl"]
@@ -49,14 +49,9 @@ class Saved(NamedTuple):
         return value if self.at is None else value[self.at]
 
 
-def node_count() -> int:
-    """How many nodes this thread has made. Each bears the count at which it was made."""
-    return torch._C._autograd._get_sequence_nr()
-
-
 def saved_since(count: int, outputs: list[Tensor], inputs: Iterable[Tensor]) -> list[Saved]:
     """What the nodes between `inputs` and `outputs` hold, if made since `count`, oldest first."""
-    made, ends = range(count, node_count()), {x.grad_fn for x in inputs}
+    made, ends = range(count, nodes_so_far()), {x.grad_fn for x in inputs}
 
     def is_inside(node: Any) -> bool:
         return node not in ends and node._sequence_nr() in made

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.autograd.graph import GradientEdge, Node
 
+from functx._torch.graph import nodes_so_far
 from functx._torch.hooks import own_hooks
 from functx._torch.running import running_transforms
-from functx._torch.saved import node_count
 from functx._torch.wrappers import layers
 
 Edge: TypeAlias = tuple[Node, int]  # a node, and which of its operation's results
@@ -43,11 +43,11 @@ def at_level(level: int) -> Iterator[None]:
 
 
 def made_since(start: int) -> Callable[[Edge], bool]:
-    """Whether this thread made an edge's node since `node_count()` was `start`.
+    """Whether this thread made an edge's node since `nodes_so_far()` was `start`.
 
     Only a node's private sequence number tells.
     """
-    made = range(start, node_count())
+    made = range(start, nodes_so_far())
     return lambda edge: edge[0]._sequence_nr() in made
 
 

@@ -7,11 +7,15 @@ from torch import Tensor
 from functx._torch.constants import while_tracing
 
 
-def _steps() -> list[Any]:
+def traced_graph() -> Any:
+    """The compiler's `OutputGraph`. Call it from a function that runs `while_tracing`."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    nodes = InstructionTranslator.current_tx().output.graph.nodes
-    return [node for node in nodes if node.op.startswith("call_")]
+    return InstructionTranslator.current_tx().output
+
+
+def _steps() -> list[Any]:
+    return [node for node in traced_graph().graph.nodes if node.op.startswith("call_")]
 
 
 @while_tracing

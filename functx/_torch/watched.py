@@ -1,7 +1,5 @@
 """What a function mode asks about the tensors that it remembers, eagerly and under the compiler."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch._C import _functorch
@@ -9,6 +7,7 @@ from torch._C import _functorch
 from functx._torch.constants import only_inlined, while_tracing
 from functx._torch.questions import can_read_values, is_plain
 from functx._torch.substituting import substitute_of
+from functx._torch.tracing import traced_graph
 from functx._torch.wrappers import version_of
 
 
@@ -57,7 +56,7 @@ def writes_to(x: Tensor) -> int:
 @while_tracing
 def _traced_writes_to_x() -> int:
     """Traced, `_version` is a number that no branch may read. Its fake tensor has a real one."""
-    variable = _traced_graph().current_tx.symbolic_locals["x"]
+    variable = traced_graph().current_tx.symbolic_locals["x"]
     return version_of(torch.func.debug_unwrap(variable.as_proxy().node.meta["example_value"]))
 
 
@@ -67,14 +66,8 @@ def traced_graph_id() -> str:
 
     Only objects that were made in the same graph may be changed there, or keep its tensors.
     """
-    graph = _traced_graph()
+    graph = traced_graph()
     return f"{graph.dynamo_compile_id} {id(graph.current_tracer)}"
-
-
-def _traced_graph() -> Any:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return InstructionTranslator.current_tx().output
 
 
 @only_inlined

@@ -139,6 +139,6 @@ def is_view(x: Tensor) -> bool:
 
 
 def history_since(x: Tensor) -> int | None:
-    """The `node_count` at which `x`, or what it is a view of, got its graph. None for a leaf."""
+    """The `nodes_so_far` at which `x`, or what it is a view of, got its graph. None for a leaf."""
     node: Any = (x if x._base is None else x._base).grad_fn
     return None if node is None else node._sequence_nr()

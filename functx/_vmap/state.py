@@ -11,10 +11,10 @@ from torch import Tensor
 
 from functx._effects.journal import Change, Journal
 from functx._torch.calls import unseen
+from functx._torch.graph import nodes_so_far
 from functx._torch.modules import buffer_table
 from functx._torch.questions import is_plain
 from functx._torch.running import outside_transforms, transform_count
-from functx._torch.saved import node_count
 from functx._torch.wrappers import batch_levels, history_since, storage_id, whole_batch
 
 WRITES_A_SAMPLE = (
@@ -34,7 +34,7 @@ class State:
     """
 
     def __init__(self) -> None:
-        self.level, self.first_node = transform_count() + 1, node_count()
+        self.level, self.first_node = transform_count() + 1, nodes_so_far()
         self.made: dict[int | None, Any] = {None: None}
         self.journal = Journal(self.has_made)
         self.tainted: list[Change] = []
@@ -56,7 +56,7 @@ class State:
     def start_run(self) -> None:
         """Go back to the state that the call found."""
         self.journal.undo()
-        self.first_node, self._borrowed = node_count(), set()
+        self.first_node, self._borrowed = nodes_so_far(), set()
 
     def before_write(self, x: Tensor) -> None:
         """`x`, which the run has not made, is about to be written in place."""

@@ -11,9 +11,9 @@ from functx._core.chunking import check_chunk_size, chunked
 from functx._core.eager import uncompiled
 from functx._effects.reach import reachable
 from functx._portable import transformable
+from functx._torch.graph import nodes_so_far
 from functx._torch.questions import can_read_values, is_eager
 from functx._torch.running import in_forward_ad
-from functx._torch.saved import node_count
 from functx._torch.trees import torch_pytree
 from functx._vmap.arguments import Arguments, as_leaves, stacked
 from functx._vmap.inputs import InputWatcher, write_back
@@ -112,7 +112,7 @@ def _mapped(
     reached = reachable(f, args, kwargs)
     randomness = Randomness(options.randomness, device if has_values else None, reached)
     watcher = InputWatcher(randomness, arguments, kwargs)
-    schedule, first_node = Schedule("vmap", watcher), node_count()
+    schedule, first_node = Schedule("vmap", watcher), nodes_so_far()
 
     def task(sample: list[Tensor]) -> tuple[list[Tensor], Any]:
         forms = []
@@ -130,7 +130,7 @@ def _mapped(
 
     def needs_no_watching() -> bool:
         """Whether `f` has so far neither differentiated, nor changed or drawn anything."""
-        if node_count() != first_node or not is_eager() or in_forward_ad():
+        if nodes_so_far() != first_node or not is_eager() or in_forward_ad():
             return False
         drew = randomness.has_drawn() or (
             randomness.option == "same" and randomness.foreign.drawn()

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.func import grad, vjp
 
+from functx._torch.graph import nodes_so_far
 from functx._torch.recording import Recorded
-from functx._torch.saved import is_last_pass, node_count, release_saved, saved_since, watch_hooks
+from functx._torch.saved import is_last_pass, release_saved, saved_since, watch_hooks
 
 
 class Keep(torch.autograd.Function):
@@ -19,7 +20,7 @@ class Keep(torch.autograd.Function):
 
 def test_saved_tensors_are_listed_in_order_and_can_be_packed():
     x = torch.ones(2, requires_grad=True).exp()
-    count = node_count()
+    count = nodes_so_far()
     y = Keep.apply(x.sin())[torch.tensor([1])]
     saved = saved_since(count, [y], [])
     assert [(own.name, own.at) for own in saved] == [
@@ -37,7 +38,7 @@ def test_saved_tensors_are_listed_in_order_and_can_be_packed():
 
 
 def test_unpacking_notices_a_write():
-    x, count = torch.ones(2, requires_grad=True), node_count()
+    x, count = torch.ones(2, requires_grad=True), nodes_so_far()
     (own,) = saved_since(count, [x.exp().add_(1)], [x])
     with pytest.raises(RuntimeError, match="inplace"):
         own.unpack()

@@ -3,8 +3,8 @@
 import torch
 from torch.func import grad, vmap
 
+from functx._torch.graph import nodes_so_far
 from functx._torch.running import running_transforms
-from functx._torch.saved import node_count
 from functx._torch.subgraph import Subgraph, at_level, made_since, recorded_layers
 
 
@@ -12,7 +12,7 @@ def test_a_pass_inside_a_subgraph_sends_only_zeros_out():
     w, seen = torch.tensor([1.0, 2.0], requires_grad=True), []
     outside = w.exp()
     outside.register_hook(lambda g: seen.append(g.tolist()))
-    start = node_count()
+    start = nodes_so_far()
     y = (torch.ones(3, 1) * outside + outside).sum()
     graph = Subgraph([y], made_since(start))
     assert len(graph.nodes) == 3 and list(graph.exits) == [(outside.grad_fn, 0)]

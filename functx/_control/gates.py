@@ -8,6 +8,7 @@ from torch import Tensor
 
 from functx._control.forms import beside
 from functx._core.dtypes import is_integer
+from functx._effects.writes import NORMS
 from functx._torch.calls import Calls, map_tensors, tensors_in
 from functx._torch.control import may_be_view, writes_to_its_first
 from functx._torch.questions import may_be_differentiated
@@ -83,10 +84,7 @@ def call_gated(live: Tensor, f: Callable[..., Any], args: Sequence[Any]) -> Any:
         if name in ("grad", "requires_grad_", "__set__"):
             return func(*args, **kwargs)
         is_own = not (args and isinstance(args[0], Tensor)) or made.get(args[0], False)
-        written = tensors_in(kwargs.get("out"))
-        if kwargs.get("inplace") or writes_to_its_first(name):
-            written = tensors_in(args, kwargs)[:1]
-        if not all(made.get(x, False) for x in written):
+        if not all(made.get(x, False) for x in _written_in_a_trace(name, args, kwargs)):
             refuse_write()
         args, kwargs = map_tensors(gate, args), map_tensors(gate, kwargs)
         if name in _LOOKUPS:
@@ -102,3 +100,14 @@ def call_gated(live: Tensor, f: Callable[..., Any], args: Sequence[Any]) -> Any:
 
     with Calls(run):
         return f(*args)
+
+
+def _written_in_a_trace(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """`written_by`, whose caches and patterns the compiler cannot follow."""
+    if kwargs.get("inplace") or writes_to_its_first(name):
+        return tensors_in(args, kwargs)[:1]
+    if name in NORMS and len(args) > 5:  # a kernel, which takes weight and bias first
+        return tensors_in(args[3:5]) if args[5] else []
+    if name in NORMS and kwargs.get("training", kwargs.get("use_input_stats")):
+        return tensors_in(args[1:3], kwargs.get("running_mean"))
+    return tensors_in(kwargs.get("out") if kwargs.get("max_norm") is None else args[1:2])

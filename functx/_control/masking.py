@@ -21,9 +21,9 @@ from functx._effects.writes import finder_of, written_by
 from functx._torch.calls import Calls, is_control_flow, map_tensors, tensors_in, unseen
 from functx._torch.constants import only_inlined
 from functx._torch.control import back_at, one_sample
-from functx._torch.running import transform_count
+from functx._torch.running import running_transforms, transform_count
 from functx._torch.substituting import level_of, substitute_of, unwrappings
-from functx._torch.wrappers import batch_levels, is_recorded, layers, storage_id, version_of
+from functx._torch.wrappers import batch_levels, derivatives_of, storage_id, version_of
 
 _LOOKS = (SHAPE_QUERIES | QUERIES) - {substitute_of}
 # These are about a tensor itself, and would be lost on a copy.
@@ -129,16 +129,22 @@ class Mask(Calls):
     def _masked(self, x: Tensor) -> Tensor:
         with unseen():
             is_shared = batch_levels(x).isdisjoint(self.stand_in)
-            if is_shared and not (is_recorded(x) and self._has_gradient_per_sample(x)):
+            if is_shared and not self._needs_a_gate(x):
                 return x
             filler = None if is_shared else one_sample(x, self.stand_in)
-        # A shared tensor gets the stand-in's slopes times zero, which is NaN where they are
-        # infinite. That matters only to a gradient that is taken for each sample.
         live = beside(self.live, x)
         return gated(x, live) if filler is None else torch.where(live, x, filler)
 
-    def _has_gradient_per_sample(self, x: Tensor) -> bool:
-        return any(t.level > min(self.stand_in) and y.requires_grad for t, y in layers(x))
+    def _needs_a_gate(self, x: Tensor) -> bool:
+        """Whether the shared `x`, or its tangent, may have a gradient for each sample.
+
+        A masked sample's would be the stand-in's slopes times zero, so NaN where those are
+        infinite. In a gradient of the whole batch, the stand-in itself already has that effect.
+        """
+        outermost, around = min(self.stand_in), running_transforms()[: self._level]
+        if not any(transform.kind == "Grad" for transform in around[outermost:]):
+            return False
+        return any(not 0 < level < outermost for level in derivatives_of(x).levels)
 
 
 @lru_cache(maxsize=4096)

@@ -80,14 +80,33 @@ def test_a_compiled_scan_may_checkpoint():
     assert_close(backward(compiled(saving(functx)))(X, W), backward(saving(PLAIN))(X, W))
 
 
-@pytest.mark.parametrize("write", [lambda y: y.add_(1), lambda y: y[:1].add_(1)])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y: y.add_(1),
+        lambda y: y[:1].add_(1),
+        lambda y: nn.functional.batch_norm(torch.eye(2), y, y + 1, training=True),
+    ],
+)
 def test_a_compiled_branch_writes_only_if_it_is_taken(write):
     def f(x, y):
         return cond(x > 0, lambda: write(y).sum(), lambda: x)
 
-    y = torch.zeros(2)
-    assert compiled(f, fullgraph=False)(torch.tensor(-1.0), y) == -1
+    x, y = torch.tensor(-1.0), torch.zeros(2)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"did not make|ValueError"):
+        compiled(f)(x, y)
+    assert compiled(f, fullgraph=False)(x, y) == -1
     assert y.tolist() == [0, 0]
+
+
+def test_a_compiled_branch_takes_modules_and_trees():
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(inplace=True), nn.BatchNorm1d(2)).eval()
+
+    def f(x):
+        return cond(x.sum() > 0, lambda: {"y": model(x), "x": x}, lambda: {"x": x, "y": x})
+
+    x = torch.rand(3, 2)
+    assert_close(compiled(f)(x), {"y": model(x), "x": x})
 
 
 def test_a_loop_breaks_the_graph_and_runs_only_in_a_branch_that_is_taken():

@@ -154,7 +154,13 @@ def test_equals_the_loop(build, vmap):
     assert_equals_the_loop(build, W, XS, vmap)
 
 
-@pytest.mark.parametrize("order", [grad, lambda f: grad(grad(f)), lambda f: grad(jacfwd(f))])
+def in_its_tangent(f):
+    return grad(lambda v, x: jvp(lambda w: f(w, x), (torch.ones_like(v),), (v,))[1])
+
+
+@pytest.mark.parametrize(
+    "order", [grad, lambda f: grad(grad(f)), lambda f: grad(jacfwd(f)), in_its_tangent]
+)
 def test_an_infinite_slope_of_a_live_sample_stays_its_own(order):
     def f(w, x):
         return cond(x > 0, lambda: (w * x - 1).sqrt(), lambda: w**3 * x)
@@ -269,6 +275,14 @@ def test_a_module_in_a_loop(vmap):
     own = dict(model.named_parameters())
     vmap(loss(functx), (None, 0))(own, xs).sum().backward()
     assert_close({k: p.grad for k, p in own.items()}, {k: g.sum(0) for k, g in wanted.items()})
+
+
+def test_a_selection_keeps_out_the_nan_of_what_was_computed_before():
+    def f(x):
+        root = x.sqrt()
+        return cond(x > 0, lambda: 2 * root, lambda: x)
+
+    assert_close(functx.vmap(grad(f))(XS), torch.where(XS > 0, XS.rsqrt(), 1))
 
 
 def test_a_counter_stays_a_python_number_while_the_loop_runs():

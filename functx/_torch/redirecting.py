@@ -16,8 +16,23 @@ from functx._torch.constants import only_inlined
 from functx._torch.higher_order import redirect_control_flow
 from functx._torch.spellings import is_mode_on
 
-_APPLY: Any = Function.apply.__func__  # type: ignore[attr-defined]
-_TORCH_S_APPLY = FunctionType(_APPLY.__code__, _APPLY.__globals__, closure=_APPLY.__closure__)
+_APPLY: Any = vars(Function)["apply"]
+if isinstance(_APPLY, classmethod):
+    _BODY: Any = _APPLY.__func__
+    _TORCH_S_APPLY: Any = FunctionType(_BODY.__code__, _BODY.__globals__, closure=_BODY.__closure__)
+
+    def _redirect_apply(is_on: bool) -> None:
+        _BODY.__code__ = (_StandIns.apply if is_on else _TORCH_S_APPLY).__code__
+
+else:  # It is built in, as in torch 2.16. A bound copy then stays torch's, and may refuse.
+
+    def _TORCH_S_APPLY(function: type, /, *args: Any, **kwargs: Any) -> Any:
+        return _APPLY.__get__(None, function)(*args, **kwargs)
+
+    def _redirect_apply(is_on: bool) -> None:
+        Function.apply = classmethod(_StandIns.apply) if is_on else _APPLY  # type: ignore[method-assign, assignment]
+
+
 _SCRIPTS: dict[Any, Any] = {
     kind: vars(kind)["__call__"] for kind in (torch.ScriptFunction, torch.ScriptMethod)
 }
@@ -45,7 +60,7 @@ class Redirection:
         with self.lock:
             self.holders += 1
             if self.holders == 1:
-                _APPLY.__code__ = _StandIns.apply.__code__
+                _redirect_apply(True)
                 redirect_control_flow(self.mode)
                 for kind in _SCRIPTS:
                     kind.__call__ = _StandIns.call
@@ -54,7 +69,7 @@ class Redirection:
         with self.lock:
             self.holders -= 1
             if self.holders == 0:
-                _APPLY.__code__ = _TORCH_S_APPLY.__code__
+                _redirect_apply(False)
                 redirect_control_flow(None)
                 for kind, call in _SCRIPTS.items():
                     kind.__call__ = call

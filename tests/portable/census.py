@@ -28,23 +28,26 @@ from tests.portable.trials import operators, trials
 
 KINDS = ("wrong", "raises", "refuses", "known")
 # The kind of fault that is left standing in an operator, and the trials in which it is.
+_INDEX_REDUCE = [f"index_reduce.{kind}" for kind in ("amax", "amin", "mean", "prod")]
 KNOWN = {
     # These raise torch's own error, for a shape that depends on a batch or a kernel that reads one.
+    **dict.fromkeys(["__getitem__", "masked_select", "tensor_split"], ("raises", "examples")),
+    **dict.fromkeys(["index_put", "narrow", "istft", "sparse.mm.reduce"], ("raises", "")),
+    **dict.fromkeys(["to_sparse", "to", "double", "cdouble", "view_copy"], ("raises", "")),
     **dict.fromkeys(
-        ["__getitem__", "masked_select", "narrow", "tensor_split"], ("raises", "examples")
+        ["as_strided", "as_strided.partial_views", *_INDEX_REDUCE], ("raises", "in place")
     ),
-    **dict.fromkeys(["index_put", "sparse.mm.reduce"], ("raises", "")),
-    **dict.fromkeys(["istft", "to_sparse", "to", "double", "cdouble", "view_copy"], ("raises", "")),
-    **dict.fromkeys(["as_strided", "as_strided.partial_views"], ("raises", "in place")),
     # torch's Python code reads these parameters as numbers.
     **dict.fromkeys(
         ["masked.std", "masked.var", "signal.windows.kaiser"], ("wrong", "for numbers")
     ),
 }
-# `.backward()` gives a share to a value that is replaced, so it is no guide at their kinks.
-WRONG_AT_TIES = {
+# `.backward()` is wrong through these, so it is no guide where differences do not settle.
+NO_CONVENTION = {
     f"{name}_reduce.{end}" for name in ("scatter", "index") for end in ("amin", "amax")
 }
+NO_CONVENTION |= {"native_layer_norm", "native_batch_norm"}
+NO_CONVENTION |= {"_native_batch_norm_legit", "_batch_norm_with_update"}
 
 
 class Report(NamedTuple):
@@ -62,7 +65,7 @@ def _truth(name, trial):
         y = trial.curve.outputs(ORIGIN)
         if len(y) and y.isfinite().all() and y.equal(trial.curve.outputs(ORIGIN)):
             trial.curve(ORIGIN)  # draws the mix outside the transforms
-            return true_derivatives(trial.curve, trial.stacks, at_kinks=name not in WRONG_AT_TIES)
+            return true_derivatives(trial.curve, trial.stacks, at_kinks=name not in NO_CONVENTION)
     return {}
 
 

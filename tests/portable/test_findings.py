@@ -48,8 +48,8 @@ def test_second_derivative_of_a_pool_with_its_channels_last(pool):
     assert_mended(["rr"], pool, free(1, 2, 4, 4), 2, innermost=1)
 
 
-def test_complex_silu_in_forward_mode():
-    assert_mended(["f"], F.silu, free(2, dtype=COMPLEX))
+def test_complex_silu():
+    assert_mended(["f", "r"], lambda z: F.silu(z * z, inplace=True), free(2, dtype=COMPLEX))
 
 
 @pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")

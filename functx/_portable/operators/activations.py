@@ -19,11 +19,11 @@ from functx._portable.rules import (
 )
 
 
-def _is_complex_in_forward_mode(tensors: Sequence[Tensor]) -> bool:
-    return in_forward_mode(tensors) and tensors[0].is_complex()
+def _is_complex(tensors: Sequence[Tensor]) -> bool:
+    return tensors[0].is_complex() and differentiated(tensors)
 
 
-looks_inside(F.silu, when=_is_complex_in_forward_mode)
+looks_inside(F.silu, when=_is_complex)
 looks_inside(F.glu, when=in_forward_mode)
 looks_inside(F.hardsigmoid, when=differentiated)
 looks_inside(F.rrelu, when=always)
@@ -82,9 +82,9 @@ def _rrelu_in_place(_: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return input.copy_(torch.rrelu(input.clone(), *args, **kwargs))
 
 
-@differentiates("silu", when=_is_complex_in_forward_mode)
+@differentiates("silu", when=_is_complex)
 def _complex_silu(input: Tensor) -> Tensor:
-    """torch's tangent is the conjugate of the true one."""
+    """torch's slope is the conjugate of the true one."""
     return input * input.sigmoid()
 
 

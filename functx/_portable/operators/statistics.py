@@ -1,15 +1,16 @@
-"""Covariances, whose kernel compares values in a way that neither a trace nor `vmap` can run."""
+"""Covariances, whose kernel reads values that a trace or `vmap` hides, and Poisson's likelihood."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from functx._core.dtypes import is_inexact
 from functx._core.guards import checked
 from functx._portable.operators.reading import batched
-from functx._portable.rules import replaces
+from functx._portable.rules import Function, differentiated, replaces, surrounds
 from functx._torch.questions import can_read_values
 
 
@@ -54,3 +55,15 @@ def _corrcoef(input: Tensor) -> Tensor:
         if r.is_complex()
         else r.clamp(-1, 1)
     )
+
+
+@surrounds(
+    F.poisson_nll_loss,
+    when=lambda tensors: differentiated(tensors[1:]),
+    only=lambda *_, full=False, **__: full,
+)
+def _poisson_nll_loss(loss: Function, input: Tensor, target: Tensor, **named: Any) -> Any:
+    """torch masks Stirling's term out where the target is at most 1, but keeps its NaN slope."""
+    partly, ones, large = {**named, "full": False}, torch.ones_like(input), target.clamp(min=1)
+    stirling = loss(ones, large, **named) - loss(ones, large, **partly)
+    return loss(input, target, **partly) + stirling

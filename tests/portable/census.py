@@ -46,6 +46,7 @@ KNOWN = {
 NO_CONVENTION = {
     f"{name}_reduce.{end}" for name in ("scatter", "index") for end in ("amin", "amax")
 }
+NO_CONVENTION |= {"_segment_reduce.lengths", "_segment_reduce.offsets", "linalg.lstsq"}
 NO_CONVENTION |= {"native_layer_norm", "native_batch_norm"}
 NO_CONVENTION |= {"_native_batch_norm_legit", "_batch_norm_with_update"}
 

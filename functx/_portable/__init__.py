@@ -1,18 +1,16 @@
 """Stand-ins for the operators of torch that a transform cannot run, or gets wrong."""
 
 from functx._portable import operators, special
-from functx._portable.applying import has_rules
-from functx._portable.followers import FOLLOWERS
+from functx._portable.applying import is_ordinary
 from functx._portable.mode import PortableKernels, seeing_hidden_calls, transformable
 from functx._portable.operators.indexing import Views
 from functx._portable.rules import BODIES
 
 __all__ = [
     "BODIES",
-    "FOLLOWERS",
     "PortableKernels",
     "Views",
-    "has_rules",
+    "is_ordinary",
     "operators",
     "seeing_hidden_calls",
     "special",

@@ -11,9 +11,11 @@ from torch.overrides import TorchFunctionMode
 from functx._portable.autocasting import as_autocast, is_cast
 from functx._portable.custom_functions import apply_custom_function, refuse_dropped_jvp
 from functx._portable.custom_operators import call_operator
+from functx._portable.followers import FOLLOWERS
 from functx._portable.numbers import moves_a_number, places_of_numbers, run_with_moving_number
 from functx._portable.rules import BODIES, RULES, SPARSE_RULES, Rule
 from functx._torch.autocast import is_any_autocast
+from functx._torch.calls import tensors_in
 from functx._torch.functions import apply_function
 from functx._torch.operators import OPERATOR_TYPES
 from functx._torch.running import in_transform
@@ -28,8 +30,6 @@ def apply_rules(
         refuse_dropped_jvp()
         if getattr(func, "__name__", None) == "unflatten":
             func = torch.unflatten  # It cannot trace the method under a mode.
-    elif not (kwargs or has_rules(func)):
-        return func(*args)
     elif moves_a_number(func, args, kwargs):
         return run_with_moving_number(mode, func, args, kwargs)
     if is_any_autocast() and in_transform():
@@ -58,13 +58,31 @@ def apply_rules(
     return func(*args, **kwargs)
 
 
+def is_ordinary(func: Any, args: tuple[Any, ...]) -> bool:
+    """True if no rule and no follower starts at this uncompiled call, which has no keywords.
+
+    It runs for every call, and spares most of them five Python frames.
+    """
+    always, sparse, cast, places = _interest_in(func)
+    if always:
+        return func is Tensor.__getitem__ and not tensors_in(args[1])
+    if sparse:
+        for x in args:
+            if isinstance(x, Tensor) and x.layout is not torch.strided:
+                return False
+    for place in places:
+        if place < len(args) and isinstance(args[place], Tensor):
+            return False
+    return not (cast and is_any_autocast())
+
+
 @lru_cache(maxsize=4096)
-def has_rules(func: Any) -> bool:
-    """False only if, uncompiled and without keywords, `apply_rules` would just call `func`."""
-    tables = (RULES, SPARSE_RULES, BODIES, (Tensor.norm, apply_function))
-    if type(func) in OPERATOR_TYPES or any(func in table for table in tables):
-        return True
-    return is_cast(func) or any(isinstance(place, int) for place in places_of_numbers(func))
+def _interest_in(func: Any) -> tuple[bool, bool, bool, list[int]]:
+    """Whether rules apply always, to sparse tensors, or under autocast; and where numbers go."""
+    tables = (RULES, BODIES, FOLLOWERS, (Tensor.norm, apply_function))
+    always = type(func) in OPERATOR_TYPES or any(func in table for table in tables)
+    places = [place for place in places_of_numbers(func) if isinstance(place, int)]
+    return always, func in SPARSE_RULES, is_cast(func), places
 
 
 def _tensors_in(args: tuple[Any, ...], kwargs: Any) -> list[Tensor]:

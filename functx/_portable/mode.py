@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from functx._core.checks import check_callable, named_after
-from functx._portable.applying import apply_rules, has_rules
+from functx._portable.applying import apply_rules, is_ordinary
 from functx._portable.custom_functions import apply_custom_function
 from functx._portable.followers import FOLLOWERS, KINDS, Follower
 from functx._portable.scripts import call_script
@@ -91,8 +91,8 @@ class PortableKernels(TorchFunctionMode):
                 func, args = torch.pow, args[::-1]
             elif func is Tensor.__pow__ or func is Tensor.__ipow__:
                 func = Tensor.pow if func is Tensor.__pow__ else Tensor.pow_
-        elif not (kwargs or self.followers or func in FOLLOWERS or has_rules(func)):
-            return func(*args, **kwargs)
+        elif not (kwargs or self.followers) and is_ordinary(func, args):
+            return func(*args)
         if not ((self.followers or func in FOLLOWERS) and self._may_follow()):
             return apply_rules(self, transformable, func, args, kwargs)
         started = []

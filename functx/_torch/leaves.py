@@ -3,9 +3,15 @@
 from collections.abc import Callable
 
 from torch import Tensor
+from torch._C import _functorch
 from torch._functorch import eager_transforms
 
 from functx._torch.wrappers import is_recorded
+
+
+def may_require_grad() -> bool:
+    """Whether torch allows `requires_grad_` under a transform, as it does for `grad` itself."""
+    return _functorch.get_inplace_requires_grad_allowed()
 
 
 def require_grad(x: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ else:  # It is built in, as in torch 2.16. A bound copy then stays torch's, and 
         return _APPLY.__get__(None, function)(*args, **kwargs)
 
     def _redirect_apply(is_on: bool) -> None:
-        Function.apply = classmethod(_StandIns.apply) if is_on else _APPLY  # type: ignore[method-assign, assignment]
+        Function.apply = classmethod(_StandIns.apply) if is_on else _APPLY  # type: ignore[method-assign, assignment, arg-type]
 
 
 _SCRIPTS: dict[Any, Any] = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch._C import _functorch
@@ -10,6 +10,8 @@ from torch._C import _functorch
 from functx._torch.constants import while_tracing
 
 _PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
+# An enum's `name` takes longer than all the rest of asking what is running.
+_KINDS: dict[Any, Any] = {kind: name for name, kind in _functorch.TransformType.__members__.items()}  # type: ignore[attr-defined]
 
 
 class Transform(NamedTuple):
@@ -27,7 +29,7 @@ def in_transform() -> bool:
 def running_transforms() -> list[Transform]:
     """The running transforms, outermost first: they decide which fast paths are exact."""
     stack = _functorch.get_interpreter_stack() or []
-    return [Transform(entry.key().name, entry.level()) for entry in stack]  # type: ignore[arg-type]
+    return [Transform(_KINDS[entry.key()], entry.level()) for entry in stack]
 
 
 def transform_count() -> int:

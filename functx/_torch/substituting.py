@@ -71,7 +71,9 @@ def batched_like(wrappers: list[Tensor], x: Tensor) -> Tensor:
 def batched_by_all() -> Tensor:
     """An empty tensor that every running `vmap` batches."""
     stack = _functorch.get_interpreter_stack() or []
-    vmaps = [_functorch.CVmapInterpreterPtr(e) for e in stack if e.key().name == "Vmap"]
+    vmaps = [
+        _functorch.CVmapInterpreterPtr(e) for e in stack if e.key() == _functorch.TransformType.Vmap
+    ]
     with torch._C._DisableFuncTorch():
         x = torch.empty([*(vmap.batchSize() for vmap in vmaps), 0], dtype=torch.bool)
     for vmap in vmaps:

@@ -98,7 +98,7 @@ def whole_batch(x: Tensor) -> Tensor:
         x = _functorch.get_unwrapped(x)
     with outside_transforms():
         for done, dim in enumerate(reversed(batch_dims)):
-            x = x.movedim(done + dim, done)
+            x = x.movedim(done + dim, done) if dim else x
         return x.detach()
 
 

@@ -74,8 +74,11 @@ class Branches:
             else as_index(self.present)
         )
         own = values[at]
-        kinds = own.long().unique(return_inverse=True, dim=0 if own.ndim > 1 else None)[1]
-        parts = at[kinds.argsort(stable=True)].split(kinds.bincount().tolist())
+        if own.dtype == torch.bool and own.ndim == 1:  # Sorting takes four times as long.
+            parts = [x for x in (at[~own], at[own]) if len(x)]
+        else:
+            kinds = own.long().unique(return_inverse=True, dim=0 if own.ndim > 1 else None)[1]
+            parts = at[kinds.argsort(stable=True)].split(kinds.bincount().tolist())
         return [(values[x[0]].tolist(), x.tolist()) for x in sorted(parts, key=len)]
 
     def _rows_at(self, positions: list[int]) -> list[int]:

@@ -13,7 +13,7 @@ from functx._core.agreement import agreed, is_innermost, require_all_present
 from functx._core.dtypes import is_inexact
 from functx._effects.draws import Draw
 from functx._effects.writes import NORMS, finder_of, written_by
-from functx._portable import FOLLOWERS, PortableKernels, Views, has_rules
+from functx._portable import PortableKernels, Views, is_ordinary
 from functx._torch.calls import in_python, is_control_flow, map_tensors, tensors_in
 from functx._torch.constants import only_inlined
 from functx._torch.frames import asks_for_a_shortcut
@@ -67,9 +67,8 @@ class Watcher(PortableKernels):
     ) -> Any:
         if func in _LOOKS or is_dynamo_compiling():  # The first `torch.cond` loads the compiler.
             return func(*args, **kwargs or {})
-        is_special = (
-            kwargs or self.followers or _is_special(func) or has_rules(func) or self.sees_all()
-        )
+        is_special = kwargs or self.followers or _is_special(func) or self.sees_all()
+        is_special = is_special or not is_ordinary(func, args)
         kwargs = kwargs or {}
         if not self.is_on:
             return self.run(func, types, args, kwargs)
@@ -262,7 +261,7 @@ def _method_for(func: Any) -> str | None:
 @lru_cache(maxsize=4096)
 def _is_special(func: Any) -> bool:
     """Whether a call of `func` needs more than its rules, even with only positional arguments."""
-    if func in FOLLOWERS or func in _PRODUCTS or _method_for(func):
+    if func in _PRODUCTS or _method_for(func):
         return True
     return getattr(func, "__name__", "") in ("poisson", "binomial")  # These take a generator.
 

@@ -3,7 +3,7 @@ import torch
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
-from functx._torch.leaves import at_own_level, require_grad
+from functx._torch.leaves import at_own_level, may_require_grad, require_grad
 from functx._torch.running import transform_count
 from functx._torch.trees import for_each_leaf, torch_pytree
 from functx._torch.wrappers import history_since, storage_id
@@ -13,6 +13,7 @@ def test_autograd_sees_one_sample_at_a_level_of_its_own():
     def slopes(inputs):
         x, w = inputs
         assert (x.requires_grad, w.requires_grad, transform_count()) == (False, True, 2)
+        assert not may_require_grad()
         with pytest.raises(RuntimeError, match="requires_grad_"):
             x.requires_grad_()
         return torch.autograd.grad((require_grad(x) * w).sin().sum(), inputs, create_graph=True)

@@ -36,7 +36,7 @@ class Problem:
         self.check: Callable[[Outputs], None] | None = None
         self.layers = [*f.named_modules(remove_duplicate=False)] if isinstance(f, nn.Module) else []
         leaves, skeleton = self.params
-        self.places = modules.places_of(self.layers, params) if self.layers else {}
+        self.places = modules.places_of(self.layers, params) if self.layers else []
         self.device = leaves[0].device
         self.layout = Layout(skeleton, [tuple(x.shape) for x in leaves], [x.dtype for x in leaves])
         # Factors are summed in float32, so in half precision they pay at any size.

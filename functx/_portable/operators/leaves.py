@@ -7,7 +7,7 @@ from torch import Tensor
 
 from functx._portable.rules import always, replaces
 from functx._torch.calls import map_tensors, tensors_in
-from functx._torch.leaves import require_grad
+from functx._torch.leaves import may_require_grad, require_grad
 from functx._torch.questions import may_be_differentiated
 from functx._torch.running import running_transforms
 from functx._torch.substituting import level_of
@@ -46,7 +46,7 @@ for _make in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor):
 
 
 def _is_of_innermost_grad(x: Tensor, requires_grad: bool = True) -> bool:
-    if torch.compiler.is_compiling() or not requires_grad:
+    if torch.compiler.is_compiling() or not requires_grad or may_require_grad():
         return False
     return running_transforms()[-1:] == [("Grad", level_of(x))]
 

@@ -221,7 +221,7 @@ CASES = {
     "assignment at dims apart": (_assigned, free(2, 2, 2), free(2, 2)),
     "poisson_nll_loss": (partial(F.poisson_nll_loss, full=True), free(2), given([0, 3])),
     "vander": (linalg.vander, given([0, 1, 2])),
-    "cholesky of a triangle": (lambda A: linalg.cholesky(A.tril()), regular(3, 3)),
+    "cholesky of a triangle": (lambda A: linalg.cholesky(A.tril()), given([[2, 1], [1, 3]])),
     "cholesky_ex": (partial(linalg.cholesky_ex, upper=True), given([[2, 0.5], [7, 3]])),
     "cholesky_solve": (torch.cholesky_solve, free(2, 1), regular(2, 2)),
     "Hermitian pinv": (partial(linalg.pinv, hermitian=True), regular(2, 2)),

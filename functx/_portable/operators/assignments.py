@@ -16,9 +16,13 @@ from functx._torch.running import in_transform
 from functx._torch.wrappers import is_batched
 
 
+def _is_array(i: Any) -> bool:
+    return isinstance(i, Sequence) or getattr(i, "ndim", 0) > 0
+
+
 def _moves_dims(x: Tensor, index: Any, value: Any, *_: Any, **__: Any) -> bool:
     parts = index if isinstance(index, tuple | list) else (index,)
-    arrays = [at for at, i in enumerate(parts) if isinstance(i, Sequence) or getattr(i, "ndim", 0)]
+    arrays = [at for at, i in enumerate(parts) if _is_array(i)]
     if not arrays or isinstance(value, int | float | complex):
         return False
     ids = [i for i in parts if isinstance(i, Tensor) and i.dtype != torch.bool]

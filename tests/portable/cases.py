@@ -220,6 +220,12 @@ CASES = {
     ),
     "assignment at dims apart": (_assigned, free(2, 2, 2), free(2, 2)),
     "poisson_nll_loss": (partial(F.poisson_nll_loss, full=True), free(2), given([0, 3])),
+    "reflected power": (torch.Tensor.__rpow__, given([1, 2]), given([1, 1])),
+    "cosine_similarity of zeros": (
+        partial(F.cosine_similarity, eps=0.5),
+        given([[0, 0]]),
+        given([[1, 2]]),
+    ),
     "vander": (linalg.vander, given([0, 1, 2])),
     "cholesky of a triangle": (lambda A: linalg.cholesky(A.tril()), given([[2, 1], [1, 3]])),
     "cholesky_ex": (partial(linalg.cholesky_ex, upper=True), given([[2, 0.5], [7, 3]])),

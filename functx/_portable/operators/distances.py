@@ -15,6 +15,7 @@ from functx._portable.rules import (
     replaces,
     widened,
 )
+from functx._torch.watched import may_be_set
 
 _MOST_ROWS_SUBTRACTED = 25  # Above that, torch too takes Euclidean distances from a product.
 
@@ -81,6 +82,13 @@ def pairwise_distance(x1: Tensor, x2: Tensor, p: float, eps: float) -> Tensor:
     return norm(*_pairwise_distance(x1, x2, p, eps))
 
 
+def _may_have_a_zero(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> bool:
+    """Its norm is clamped away, but still makes torch's second derivative NaN."""
+    a, b = torch.broadcast_tensors(x1.detach(), x2.detach())
+    return may_be_set(~(a.any(dim) & b.any(dim)))
+
+
+@differentiates("cosine_similarity", when=differentiated, only=_may_have_a_zero)
 @differentiates("cosine_similarity", when=in_forward_mode)
 def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     a, b = (x / norm(x, 2, dim, True).clamp(min=eps) for x in torch.broadcast_tensors(x1, x2))

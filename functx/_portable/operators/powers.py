@@ -48,6 +48,11 @@ def _pow(input: Tensor, exponent: Tensor) -> Tensor:
     return torch.where(small, product, torch.where(flat & ~root, 0, others))
 
 
+@differentiates(Tensor.__rpow__, when=_has_two, only=lambda n, x: _may_be_special(x, n))
+def _reflected_pow(exponent: Tensor, input: Tensor) -> Tensor:
+    return _pow(input, exponent)
+
+
 @differentiates("sinc", torch.special.sinc, when=differentiated)
 def _sinc(input: Tensor) -> Tensor:
     """Near zero the terms of the quotient's derivatives cancel, so a series takes over."""

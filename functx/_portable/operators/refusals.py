@@ -20,25 +20,21 @@ def _refuse(*operators: str | Function, message: str, **conditions: Any) -> None
         raise NotImplementedError(message)
 
 
-def _shares_statistics(input: Tensor, running_mean: Tensor | None, updates: Any) -> bool:
-    if running_mean is None or not updates:
-        return False
-    return not batch_levels(input) <= batch_levels(running_mean)
+def _shares_statistics(input: Tensor, statistics: Sequence[Any], updates: Any) -> bool:
+    given = [x for x in statistics if isinstance(x, Tensor)]
+    return bool(updates) and any(not batch_levels(input) <= batch_levels(x) for x in given)
 
 
-def _layer_updates(input: Tensor, running_mean: Any = None, *_: Any, **named: Any) -> bool:
+def _layer_updates(input: Tensor, *statistics: Any, **named: Any) -> bool:
+    statistics = (*statistics[:2], named.get("running_mean"), named.get("running_var"))
     return _shares_statistics(
-        input, running_mean, named.get("training", named.get("use_input_stats"))
+        input, statistics, named.get("training", named.get("use_input_stats"))
     )
 
 
 def _kernel_updates(input: Tensor, *args: Any, **_: Any) -> bool:
     """After the weight and the bias come the statistics and the flag, or a flag alone."""
-    return (
-        len(args) > 4
-        and isinstance(args[2], Tensor)
-        and _shares_statistics(input, args[2], args[4])
-    )
+    return len(args) > 4 and _shares_statistics(input, args[2:4], args[4])
 
 
 _STATISTICS = (

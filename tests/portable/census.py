@@ -37,7 +37,9 @@ KNOWN = {
     **dict.fromkeys(
         ["as_strided", "as_strided.partial_views", *_INDEX_REDUCE], ("raises", "in place")
     ),
-    **dict.fromkeys(["masked_scatter", "nn.functional.rrelu"], ("raises", "in place")),
+    **dict.fromkeys(
+        ["masked_scatter", "put", "scatter", "nn.functional.rrelu"], ("raises", "in place")
+    ),
     "__setitem__": ("raises", "examples"),
     # Under `jacrev`, torch's backward pass checks the phases of complex vectors.
     **dict.fromkeys(["svd", "svd_lowrank", "pca_lowrank", "norm.nuc"], ("raises", "complex")),

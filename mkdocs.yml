@@ -36,6 +36,7 @@ nav:
       - per-sample.md
       - sparse.md
       - solving.md
+      - recipes.md
       - plots.md
   - translations.md
   - limits.md

@@ -17,7 +17,13 @@ from functx import masked_jacfwd, masked_jacrev, sparse_hessian, transformable
 from tests.portable.cases import fixed
 from tests.portable.stacks import run
 
-pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:`torch.jit.")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:`torch.jit."),
+    pytest.mark.skipif(
+        not hasattr(torch.jit, "script"),
+        reason="this torch has no TorchScript, and bound copies of its `apply` are built in",
+    ),
+]
 
 FIRST = ("r", "f", "vr", "vf", "rv", "fv")
 SECOND = ("rr", "rf", "fr", "ff")

@@ -5,12 +5,14 @@ import torch
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
+from functx import transformable
 from functx._torch.calls import Calls
 from functx._torch.functions import registered_rules, under_once_differentiable
 from functx._torch.kernels import is_held_elsewhere
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_no_mode_sees_an_old_function_or_a_script():
     class Old(Function):
         forward = staticmethod(lambda ctx, x: x)
@@ -23,6 +25,16 @@ def test_no_mode_sees_an_old_function_or_a_script():
         with pytest.raises(RuntimeError, match="setup_context"):
             torch.func.grad(Old.apply)(x)
     assert Function.apply.__code__.co_freevars == ("__class__",)
+
+
+def test_an_old_function_is_reached_however_torch_defines_apply():
+    class Old(Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, cotangent: 2 * cotangent)
+
+    before = vars(Function)["apply"]
+    assert torch.func.grad(transformable(lambda x: Old.apply(x)))(torch.ones(())) == 2
+    assert vars(Function)["apply"] is before
 
 
 def test_once_differentiable_is_found_under_another_decorator():

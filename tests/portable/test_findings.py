@@ -176,3 +176,10 @@ def test_draws_under_transforms():
 def test_what_cannot_run_names_the_fix(f, fix):
     with pytest.raises(NotImplementedError, match=fix):
         vmap(jacfwd(transformable(f)))(torch.ones(2, 3, 3))
+
+
+@pytest.mark.parametrize("n", [-2.0, -1.0, 2.0, 17.0])
+def test_a_constant_tensor_as_the_exponent_of_a_negative_base(n):
+    x, power = torch.tensor([-1.5, 1.2]).double(), transformable(lambda x: x ** torch.tensor(n))
+    got = torch.func.grad(lambda x: torch.func.jvp(power, (x,), (x**0,))[1].sum())(x)
+    torch.testing.assert_close(got, n * (n - 1) * x ** (n - 2))

@@ -39,7 +39,7 @@ def assert_assembles(f, x, most=None):
         return
     layouts = Layouts(*torch.ones_like(wanted).nonzero().T.cpu())
     layout = layouts.of(graph.chain, graph.indices, x.dtype, x.device)
-    got = assembled(blocks_of(graph, None), layout, None)
+    got = assembled(blocks_of(graph, None), layout, None)[0]
     assert_close(got.view_as(wanted), wanted, rtol=1e-10, atol=1e-10)
     assert most is None or max(s.products for s in graph.chain.stages.values()) <= most
 

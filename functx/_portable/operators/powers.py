@@ -9,6 +9,7 @@ from torch import Tensor
 
 from functx._portable.rules import differentiated, differentiates
 from functx._torch.questions import may_be_differentiated
+from functx._torch.running import in_forward_ad
 from functx._torch.watched import may_be_set
 
 _BITS = 4  # of an exponent. At zero, a higher power is flat up to the 15th derivative.
@@ -30,7 +31,13 @@ def _special_entries(x: Tensor, n: Tensor) -> tuple[Tensor, Tensor]:
 def _may_be_special(input: Any, exponent: Any = None) -> bool:
     if not isinstance(exponent, Tensor) or exponent.is_complex() or exponent.dtype == torch.bool:
         return False
-    return may_be_set(torch.logical_or(*_special_entries(input, exponent)))
+    special = torch.logical_or(*_special_entries(input, exponent))
+    return may_be_set(special | (input < 0) if _takes_a_needless_log(input, exponent) else special)
+
+
+def _takes_a_needless_log(x: Tensor, n: Tensor) -> bool:
+    """Forward mode multiplies a constant's zero tangent by `log(x)`, which reverse mode meets"""
+    return in_forward_ad() and not (x.is_complex() or may_be_differentiated(n))
 
 
 @differentiates("pow", "float_power", Tensor.__pow__, when=_has_two, only=_may_be_special)
@@ -44,7 +51,12 @@ def _pow(input: Tensor, exponent: Tensor) -> Tensor:
         product = product * torch.where(n % 2 ** (bit + 1) >= 2**bit, square, 1)
         square = torch.where(n >= 2 ** (bit + 1), square, 1).square()
     root = flat & ~small & (n < 2**_BITS)
-    others = torch.where(root, x, 1) ** n * torch.where(small | flat, 1, x) ** exponent
+    base = torch.where(small | flat, 1, x)
+    others = torch.where(root, x, 1) ** n
+    if _takes_a_needless_log(x, exponent):
+        sign = base.detach().sign()
+        base, others = base * sign, others * sign**n
+    others = others * base**exponent
     return torch.where(small, product, torch.where(flat & ~root, 0, others))
 
 

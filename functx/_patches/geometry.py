@@ -129,6 +129,8 @@ def patches_shape(shape: Sequence[int], axes: Sequence[Axis]) -> list[int]:
 
 
 def _is_sequence(value: object) -> bool:
+    if isinstance(value, (int, torch.SymInt)):  # The compiler cannot ask a symbol for `ndim`.
+        return False
     return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
 
 
@@ -154,7 +156,7 @@ def per_dim(value: Any, count: int, name: str, minimum: int = 1) -> list[int]:
 
 
 def as_shape(shape: Any) -> list[int]:
-    if not _is_sequence(shape):
+    if not _is_sequence(shape) or (isinstance(shape, torch.Tensor) and shape.is_floating_point()):
         raise TypeError(f"shape must be a tuple of ints such as x.shape, got {describe(shape)}")
     return [as_int(extent, "each entry of shape", minimum=0) for extent in shape]
 

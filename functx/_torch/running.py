@@ -11,7 +11,7 @@ from functx._torch.constants import while_tracing
 
 _PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 # An enum's `name` takes longer than all the rest of asking what is running.
-_KINDS: dict[Any, Any] = {kind: name for name, kind in _functorch.TransformType.__members__.items()}  # type: ignore[attr-defined]
+_KINDS: dict[Any, Any] = {kind: name for name, kind in _functorch.TransformType.__members__.items()}
 
 
 class Transform(NamedTuple):

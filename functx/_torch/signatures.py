@@ -4,7 +4,6 @@ import re
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -112,4 +111,5 @@ def _plain(x: Any, is_number: bool) -> Any:
         return x.item() if is_constant and not is_batched(x) else x
     if type(x) in (list, tuple):
         return type(x)([_plain(item, is_number) for item in x])
-    return x.item() if isinstance(x, np.generic) else x
+    is_numpy_scalar = type(x).__module__ == "numpy" and type(x).__name__ != "ndarray"
+    return x.item() if is_numpy_scalar and hasattr(x, "item") else x

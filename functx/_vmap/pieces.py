@@ -58,8 +58,7 @@ def order_of(rows_of_pieces: Sequence[Rows]) -> Tensor | None:
     """Where each sample in turn is among those of the pieces. None if they are in order."""
     if all(isinstance(rows, slice) for rows in rows_of_pieces):
         return None
-    rows = as_index(chain.from_iterable(map(listed, rows_of_pieces)))
-    return rows.scatter(0, rows, torch.arange(len(rows), device="cpu"))
+    return as_index(chain.from_iterable(map(listed, rows_of_pieces))).argsort()
 
 
 def as_index(rows: Iterable[int]) -> Tensor:

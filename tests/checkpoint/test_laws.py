@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
-from functx import checkpoint
+from functx import checkpoint, transformable
 from tests import nesting
 from tests.checkpoint.models import Cube, Stack, double
 
@@ -39,7 +39,8 @@ def nested(wrap):
 
 
 def custom_function(wrap):
-    return lambda x, w: wrap(lambda x: Cube.apply(w) * Cube.apply(x).sin())(x)
+    """Without `transformable`, two forward passes miss the second derivative of its `jvp`."""
+    return transformable(lambda x, w: wrap(lambda x: Cube.apply(w) * Cube.apply(x).sin())(x))
 
 
 def module(wrap):

@@ -221,7 +221,7 @@ def test_export_with_a_dynamic_size(dim):
         torch.sqrt,
         torch.log,
         torch.tanh,
-        lambda x: x.sqrt().where(x > 0, 0),
+        lambda x: x.where(x > 0, 1).sqrt().where(x > 0, 0),
         torch.neg,
     ],
 )
@@ -282,3 +282,9 @@ def test_derivatives_of_zero():
 
     nesting.assert_nests(*both(make), X, W, depth=2)
     nesting.assert_autograd(*both(make), X, W)
+
+
+def test_the_branch_not_taken_gives_no_nan():
+    x = torch.tensor([0.0, 4, 0, -1, 4])
+    slopes = torch.func.grad(lambda x: dedup(lambda v: v.sqrt().where(v > 0, 0))(x).sum())(x)
+    assert slopes.tolist() == [0, 0.25, 0, 0, 0.25]

@@ -110,7 +110,7 @@ class Branches(Follower):
         if call.name in MOVES or call.name in CASTS:
             known = {key: step for key, step in known.items() if key == call.first}
         singular = is_singular(call)
-        is_special = bool(known) or (singular and may_be_at_pole(call))
+        is_special = len(known) > 0 or (singular and may_be_at_pole(call))
         has_gaps = call.name not in MOVES and self._has_gaps()
         if not (is_special or (singular and can_overflow(call)) or has_gaps):
             return proceed(func, args, kwargs)

@@ -190,7 +190,7 @@ def _after(
         return y, _selected(call.taken(y), known, is_curved)
 
     if (raised := _power_after(proceed, call, known)) is not None and raised.degree % raised.p == 0:
-        return _smooth(proceed, call, raised, y, finite=bool(probes)), None
+        return _smooth(proceed, call, raised, y, finite=len(probes) > 0), None
     if not probes:
         return y, _Kink(None, raised)
     probe = sum(list(probes.values())[1:], next(iter(probes.values())))

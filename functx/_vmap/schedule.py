@@ -26,7 +26,7 @@ from functx._vmap.interruption import Interruption
 from functx._vmap.pieces import Piece, Task, count_of, listed, taken, together
 from functx._vmap.watcher import Watcher
 
-_RUN_COST = 8  # of a run under `vmap`, in runs of one sample without it, where overheads rule
+_WORTH_A_RUN = 16  # samples. A run costs about five, and a later fall to the loop may discard it.
 
 
 class Schedule:
@@ -68,7 +68,7 @@ class Schedule:
             if found:
                 done += count_of(found[0].rows)
                 yield found.pop()
-            if pending and runs > max(8 + count_of(chunk) // 32, done // _RUN_COST):
+            if pending and runs > max(8 + count_of(chunk) // 32, done // _WORTH_A_RUN):
                 break
         if pending or len(singles) == count_of(chunk) > 2:
             self.loop(

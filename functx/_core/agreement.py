@@ -50,6 +50,11 @@ def is_innermost(arbiter: Arbiter) -> bool:
     return next(reversed(_running.arbiters.values()), None) is arbiter
 
 
+def is_arbitrated(x: Tensor) -> bool:
+    """Whether a run of functx's `vmap` batches `x`."""
+    return not batch_levels(x).isdisjoint(_running.arbiters)
+
+
 def agreed(x: Tensor) -> Tensor:
     """`x` as a plain constant, the same for every sample that goes on.
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from functx._core.agreement import agreed, is_arbitrated
 from functx._core.checks import as_int, check_dtype
 from functx._core.dtypes import accumulation_dtype, cast, is_inexact
 from functx._core.eager import uncompiled
@@ -17,10 +18,17 @@ UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
 def partition(
-    x: Tensor, ids: Tensor, dim: int, size: int | None, ignore: int | None, names: Names, least: int
+    x: Tensor,
+    ids: Tensor,
+    dim: int,
+    size: int | None,
+    ignore: int | None,
+    names: Names,
+    least: int | None,
 ) -> tuple[Segments, Tensor | None]:
     """The segments of `ids`, `size` of them or else at `least` so many, and where ids are ignored.
 
+    `least` is None where the result does not show how many there are.
     Unless the second is None, the ignored entries form one more segment, which the caller drops.
     """
     size = None if size is None else as_int(size, names[1], minimum=0)
@@ -41,9 +49,18 @@ def partition(
 
 
 def _size(
-    x: Tensor, ids: Tensor, dim: int, given: int | None, names: Names, least: int, eager: bool
+    x: Tensor,
+    ids: Tensor,
+    dim: int,
+    given: int | None,
+    names: Names,
+    least: int | None,
+    eager: bool,
 ) -> int:
     """The number of segments, unless their result could not be held."""
+    if given is None and least is not None and not eager and ids.numel() and is_arbitrated(ids):
+        ids = agreed(ids.max().clamp_min(least - 1))  # Each sample has its own size, as in a loop.
+    least = least or 0
     try:
         size = max(largest(ids, eager) + 1, least) if given is None else given
     except RuntimeError as error:

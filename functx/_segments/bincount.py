@@ -40,7 +40,7 @@ def bincount(
         weights: `[..., N]`. Its leading dims broadcast with those of `input`.
         minlength: The least number of bins.
         length: The exact number of bins. By default it is the largest id of the whole batch, a
-            vmapped one included, plus one.
+            batch of torch's `vmap` included, plus one.
         ignore_index: An id whose entries are left out.
         dtype: The type to sum in and return. By default it is that of `weights.sum()`, or int64.
 

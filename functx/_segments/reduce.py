@@ -53,7 +53,7 @@ def segment_reduce(
         ids: Integers in any order, either 1-D along `dim` or shaped like `data`.
         reduce: One of `sum mean prod max min logsumexp var std argmax argmin`.
         num_segments: The extent of the result along `dim`. By default it is the largest id of the
-            whole batch, a vmapped one included, plus one.
+            whole batch, one of torch's `vmap` included, plus one.
         dim: The dim of `data` to reduce.
         ignore_index: An id whose entries are left out.
         fill_value: The number for a segment that is empty or too short. By default it is 0 (sum,
@@ -116,7 +116,7 @@ def segment_softmax(
             f"data must be floating point, got {describe(data)}; convert it with .float()"
         )
     x, ids, dim = _aligned_arguments(widened(data, data.dtype), ids, dim)
-    segments, ignored = partition(x, ids, dim, num_segments, ignore_index, _NAMES, 0)
+    segments, ignored = partition(x, ids, dim, num_segments, ignore_index, _NAMES, None)
     if ignored is not None:
         x = x.masked_fill(segments.aligned(ignored, x.ndim), -math.inf)
     y = exponentials.softmax(x, segments)

@@ -347,3 +347,17 @@ def test_autograd_for_a_tensor_that_f_closes_over():
     x, w = randn(5, 3), randn(1, 3).requires_grad_()
     with one_at_a_time("pass that as an argument"):
         assert_close(vmap(f)(x), x[:, None])
+
+
+@pytest.mark.parametrize(
+    ("f", "runs"),
+    [
+        (lambda x, ids: functx.bincount(ids, x).mean(), 4),
+        (lambda x, ids: functx.bincount(ids, x, minlength=3).mean(), 1),
+        (lambda x, ids: functx.segment_reduce(x, ids, "sum", ignore_index=2).mean(), 4),
+        (lambda x, ids: functx.segment_softmax(x, ids), 1),
+    ],
+)
+def test_each_sample_has_its_own_number_of_segments(f, runs):
+    ids = torch.tensor([[0, 0, 0], [0, 1, 1], [2, 0, 0]] * 4)
+    assert_equals_the_loop(f, randn(12, 3), ids, runs=runs)

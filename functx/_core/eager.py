@@ -1,6 +1,7 @@
 """Keeping code whose shapes depend on data away from the compiler, without loading it."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
 _WRAPPED: dict[Any, Any] = {}  # of module-level functions: wrapping takes longer than a small call
 
 
@@ -26,3 +28,10 @@ def uncompiled(f: _F) -> _F:
     if f not in _WRAPPED:
         _WRAPPED[f] = torch.compiler.disable(f)
     return _WRAPPED[f]
+
+
+def warned(result: _T, notes: list[str]) -> _T:
+    """`result`, after warning the caller's caller of the `notes` that uncompiled code returned."""
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    return result

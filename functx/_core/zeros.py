@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from functx._core.dtypes import accumulation_dtype, is_inexact
+from functx._torch.calls import map_tensors, tensors_in
 from functx._torch.graph import made_since, nodes_below, nodes_so_far
 from functx._torch.hooks import intercept_this_step
 from functx._torch.intercepting import handlers, intercepting
@@ -212,13 +213,9 @@ def _is_inexact_tensor(x: Any) -> bool:
 
 
 def _inexact_tensors(tree: Any) -> list[Tensor]:
-    if isinstance(tree, list | tuple):
-        return [x for item in tree for x in _inexact_tensors(item)]
-    return [tree] if _is_inexact_tensor(tree) else []
+    return list(filter(_is_inexact_tensor, tensors_in(tree)))
 
 
 def _replaced(tree: Any, tensors: Any) -> Any:
     """`tree` with the next of `tensors` in the place of each of its `_inexact_tensors`."""
-    if isinstance(tree, list | tuple):
-        return [_replaced(item, tensors) for item in tree]
-    return next(tensors) if _is_inexact_tensor(tree) else tree
+    return map_tensors(lambda x: next(tensors) if _is_inexact_tensor(x) else x, tree)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from functx._core.checks import named_after
 from functx._core.chunking import chunked
-from functx._core.eager import uncompiled
+from functx._core.eager import uncompiled, warned
 from functx._core.modes import outside_inference_mode
 from functx._core.pytree import Tree
 from functx._effects.reach import reachable
@@ -23,7 +23,7 @@ from functx._per_sample.factoring.kernels import KernelWatcher, casting_afresh
 from functx._per_sample.factoring.passes import Passes
 from functx._per_sample.jacobian.blocks import from_tensors
 from functx._per_sample.jacobian.sample_jacobian import SampleJacobian
-from functx._vmap import Piece, Randomness, Rows, Schedule, joined, order_of, warned
+from functx._vmap import Piece, Randomness, Rows, Schedule, joined, order_of
 
 
 class Linearized(NamedTuple):

@@ -1,6 +1,5 @@
 """The four transforms: their arguments, and the order of the three steps."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch  # noqa: F401 (for the examples)
 from functx._core.arguments import Argnums, check_argnums
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
-from functx._core.eager import uncompiled
+from functx._core.eager import uncompiled, warned
 from functx._core.modes import outside_inference_mode
 from functx._portable import transformable
 from functx._sparse.evaluation import evaluate
@@ -145,7 +144,7 @@ def _detector(f: Callable[..., Any], argnums: Argnums, purpose: str) -> Callable
 
     def detected(*args: Any, **kwargs: Any) -> Sparsity:
         problem = Problem(portable, positions, args, kwargs, False)
-        return _warning(*uncompiled(_detect)(problem, purpose))
+        return warned(*uncompiled(_detect)(problem, purpose))
 
     return named_after(f, detected)
 
@@ -179,7 +178,7 @@ def _evaluator(
 
     def detected_and_evaluated(*args: Any, **kwargs: Any) -> Any:
         problem = Problem(portable, positions, args, kwargs, has_aux)
-        found = _warning(*uncompiled(_detect)(problem, purpose))
+        found = warned(*uncompiled(_detect)(problem, purpose))
         return uncompiled(matrix)(problem, found)  # Each new pattern would compile it again.
 
     return named_after(f, detected_and_evaluated if pattern is None else evaluated)
@@ -192,10 +191,3 @@ def _detect(problem: Problem, purpose: str) -> tuple[Sparsity, list[str]]:
 
     found, notes = detect(problem, hessian=purpose == "hessian")
     return Sparsity._colored_for(found, purpose), notes
-
-
-def _warning(pattern: Sparsity, notes: list[str]) -> Sparsity:
-    """Return `pattern`, and give each note as a warning at the call of the transformed function."""
-    for note in notes:
-        warnings.warn(note, stacklevel=3)
-    return pattern

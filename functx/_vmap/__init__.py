@@ -3,7 +3,7 @@
 from functx._vmap.interruption import Interruption
 from functx._vmap.pieces import Piece, Rows, Task, count_of, joined, order_of, together
 from functx._vmap.randomness import Randomness, check_randomness
-from functx._vmap.schedule import Schedule, warned
+from functx._vmap.schedule import Schedule
 from functx._vmap.transform import vmap
 from functx._vmap.watcher import Watcher
 
@@ -21,5 +21,4 @@ __all__ = [
     "order_of",
     "together",
     "vmap",
-    "warned",
 ]

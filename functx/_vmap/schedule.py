@@ -4,7 +4,6 @@ A chunk of samples runs together under `vmap`. Where they disagree on a value th
 part into groups. Where `vmap` refuses `f`, or would cost more, they run one at a time.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -208,10 +207,3 @@ def _may_meet_backward(results: list[Tensor]) -> bool:
     A tangent may be recorded though its primal is not.
     """
     return any(map(is_recorded, results)) or (in_forward_ad() and torch.is_grad_enabled())
-
-
-def warned(result: Any, notes: list[str]) -> Any:
-    """`result`, after warning the caller's caller of `notes`."""
-    for note in notes:
-        warnings.warn(note, stacklevel=3)
-    return result

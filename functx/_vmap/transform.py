@@ -8,7 +8,7 @@ from torch import Tensor
 
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size, chunked
-from functx._core.eager import uncompiled
+from functx._core.eager import uncompiled, warned
 from functx._effects.reach import reachable
 from functx._portable import transformable
 from functx._torch.graph import nodes_so_far
@@ -19,7 +19,7 @@ from functx._vmap.arguments import Arguments, as_leaves, stacked
 from functx._vmap.inputs import InputWatcher, write_back
 from functx._vmap.pieces import Piece, count_of, order_of
 from functx._vmap.randomness import Randomness, check_randomness
-from functx._vmap.schedule import Schedule, warned
+from functx._vmap.schedule import Schedule
 
 
 def vmap(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from functx._core.checks import describe, named_after
 from functx._core.devices import device_of
-from functx._core.eager import uncompiled
+from functx._core.eager import uncompiled, warned
 from functx._core.pytree import Tree
 from functx._masked import Mask
 from functx._per_sample.arguments.batch import Batch, as_batch, is_option
@@ -23,7 +23,7 @@ from functx._per_sample.jacobian.gram import mirrored
 from functx._per_sample.jacobian.sample_jacobian import SampleJacobian, concatenated
 from functx._per_sample.ntk import distributed
 from functx._per_sample.sweep import Linearized, Sweep, eagerly, per_sample
-from functx._vmap import order_of, warned
+from functx._vmap import order_of
 
 # Each panel of rows differentiates the columns again, so small chunks are gathered up to this.
 _PANEL_BYTES = 2**27

@@ -11,11 +11,11 @@ from torch.func import debug_unwrap
 from torch.nn.parameter import is_lazy
 
 from functx._checkpoint.guises import Guise, guise_of
-from functx._checkpoint.snapshot import Snapshot
 from functx._checkpoint.steps import Steps
 from functx._core.checks import describe
 from functx._effects.draws import Draws
 from functx._effects.reads import QUERIES, SHAPE_QUERIES, Read, Reads
+from functx._effects.snapshot import Snapshot
 from functx._effects.writes import written_by_operator
 from functx._torch.calls import Calls, tensors_in, unseen
 from functx._torch.functions import apply_function

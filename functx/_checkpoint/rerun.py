@@ -135,8 +135,5 @@ def _discarding_assignments(f: Callable[..., Any], run: SecondRun) -> Iterator[N
         with before_each_module(journal.before_module):
             yield
     finally:
-        for module, before in journal.modules.items():
-            attributes = before.attributes.items()
-            vars(module).update({name: x for name, x in attributes if type(x) in (int, float)})
         with unseen():
             journal.undo()

@@ -3,9 +3,10 @@
 `first_run.py` notes what the call reads, and `rerun.py` makes it a pure function of that. Under
 `torch.func`, `recomputed.py` puts that function in the place of the graph. Under plain autograd the
 graph has to stay, since no mode sees what `Function.apply` is given, and `dropped.py` empties it.
-`steps.py` and `fingerprints.py` show whether two runs differ, and `snapshot.py` rewinds Python.
+`steps.py` and `fingerprints.py` show whether two runs differ.
 """
 
+import gc
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +23,8 @@ from functx._checkpoint.recomputed import attach_derivatives, is_dual_level_open
 from functx._core.checks import check_callable, named_after
 from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
+from functx._effects.reach import reachable
+from functx._portable import zero_norm_enters, zero_norm_leaves
 from functx._torch.calls import tensors_in
 from functx._torch.graph import nodes_so_far
 from functx._torch.questions import is_replayed
@@ -84,11 +87,13 @@ class _Checkpointed:
 
 
 def _eager(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if obstacle := _obstacle():
+    if obstacle := _obstacle(f, args, kwargs):
         log_slow_path("checkpoint keeps the intermediate results of f, as %s", obstacle)
         return f(*args, **kwargs)
     first_node = nodes_so_far()
     first = FirstRun(f, args, kwargs)
+    if zero_norm_leaves(list(first.outputs.values())):
+        first.obstacle = "it returns a norm that is zero, whose curvature would be lost"
     if first.obstacle:
         log_slow_path("checkpoint keeps the intermediate results of f, as %s", first.obstacle)
     elif in_transform():
@@ -98,11 +103,13 @@ def _eager(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     return first.result
 
 
-def _obstacle() -> str | None:
+def _obstacle(*roots: Any) -> str | None:
     if is_replayed():
         return "it is being traced"
     if is_functionalized():
         return "it runs under functionalize"
+    if zero_norm_enters(lambda: gc.get_referents(*reachable(*roots, libraries=False))):
+        return "it can read a norm that is zero, whose curvature would be lost"
     return "a forward_ad.dual_level is open" if is_dual_level_open() else None
 
 

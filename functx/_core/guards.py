@@ -10,7 +10,12 @@ from functx._core.opaque import define_operator
 from functx._torch.questions import anywhere
 from functx._torch.running import is_traced
 
-_ERRORS = {error.__name__: error for error in (ValueError, IndexError, NotImplementedError)}
+
+class RefusalError(ValueError):
+    """A fault in `f` or its pattern that a compiled call could miss, and so rehearses for."""
+
+
+_ERRORS = {x.__name__: x for x in (ValueError, IndexError, NotImplementedError, RefusalError)}
 
 
 def checked(
@@ -31,7 +36,7 @@ def checked(
         culprits: Values shaped like `bad`. The first bad one fills `{value}` in the message.
         message: A format string.
         numbers: Sizes for `{0}`, `{1}`, ... in the message. They stay symbolic when compiled.
-        error: "ValueError", "IndexError" or "NotImplementedError".
+        error: "ValueError", "IndexError", "NotImplementedError" or "RefusalError".
     """
     if is_traced():
         passed = torch.ops.functx.check(bad, culprits.detach(), message, list(numbers), error)

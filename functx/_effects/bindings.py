@@ -1,9 +1,10 @@
 """Noticing and undoing Python assignments, such as `self.step += 1`, which torch does not see."""
 
+import gc
 import operator
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import CellType, FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,18 +27,12 @@ class Bindings:
         self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._slots: list[tuple[Any, Any, Any]] = []  # a container, a key and its value
         for x in objects:
-            if issubclass(kind := type(x), nn.Module):
+            if issubclass(type(x), nn.Module):
                 self._modules.append(x)
                 self._tables += [(table, dict(table)) for table in (vars(x), buffer_table(x))]
-            elif kind is CellType:
-                with suppress(ValueError):  # It is still empty.
-                    self._note(_Cell(x), 0)
-            elif kind is FunctionType:
-                for space, name in named_globals(x):
-                    self._note(space, name)
-            elif not (issubclass(kind, type) or is_installed(kind.__module__)):
-                for name in list(attributes := getattr(x, "__dict__", {})):
-                    self._note(attributes, name)
+            else:
+                for container, name in variables_of(x):
+                    self._note(container, name)
 
     def tensors(self) -> list[Tensor]:
         """The tensors that were bound, the modules' parameters among them."""
@@ -71,7 +66,7 @@ class Bindings:
 
     def _changed_slots(self) -> Iterator[tuple[Any, Any, Any]]:
         for container, key, value in self._slots:
-            with suppress(LookupError, ValueError):  # It has been deleted.
+            with suppress(LookupError):  # It has been deleted.
                 if container[key] is not value and _is_quantity(container[key]):
                     yield container, key, value
 
@@ -83,17 +78,51 @@ class Bindings:
         ]
 
 
-class _Cell:
-    """A closure's variable, as a container of one item."""
+def variables_of(x: Any) -> list[tuple[Any, str]]:
+    """Each name that a function or an object of the user's binds, with a mapping that holds it."""
+    if (kind := type(x)) is FunctionType:
+        cells = _Cells(x)
+        return [(cells, name) for name in x.__code__.co_freevars if name in cells] + named_globals(
+            x
+        )
+    if kind is SimpleNamespace or not (issubclass(kind, type) or is_installed(kind.__module__)):
+        attributes = getattr(x, "__dict__", {})
+        return [(attributes, name) for name in list(attributes)]
+    if issubclass(kind, type) and not is_installed(x.__module__):
+        own = _Attributes(x)
+        return [(own, name) for name in vars(x) if not name.startswith("__")]
+    return []
 
-    def __init__(self, cell: CellType) -> None:
-        self.cell = cell
 
-    def __getitem__(self, _: int) -> Any:
-        return self.cell.cell_contents
+class _Cells:
+    """The variables of a closure, by name."""
 
-    def __setitem__(self, _: int, value: Any) -> None:
-        self.cell.cell_contents = value
+    def __init__(self, f: FunctionType) -> None:
+        self.cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+
+    def __contains__(self, name: str) -> bool:
+        return bool(gc.get_referents(self.cells[name]))
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        return self.cells[name].cell_contents
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.cells[name].cell_contents = value
+
+
+class _Attributes:
+    """Those of a class, by name."""
+
+    def __init__(self, owner: type) -> None:
+        self.owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self.owner)[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self.owner, name, value)
 
 
 def _is_quantity(x: Any) -> bool:

@@ -110,7 +110,7 @@ class Journal:
                 table[name] = now
 
     def assignments(self) -> list[tuple[nn.Module, dict[str, Any], str]]:
-        """Where the run has put a tensor of its own: a module, one of its tables, and a name."""
+        """Where the run has put a number or its own tensor: a module, a table of it, and a name."""
         return [
             (module, table, name)
             for module, before in self.modules.items()
@@ -118,20 +118,27 @@ class Journal:
                 (buffer_table(module), before.buffers),
                 (vars(module), before.attributes),
             )
-            if not all(map(operator.is_, table.values(), old.values()))
+            if len(table) != len(old) or not all(map(operator.is_, table.values(), old.values()))
             for name, x in table.items()
-            if x is not old.get(name, x) and isinstance(x, Tensor) and self.has_made(x)
+            if x is not old.get(name, getattr(type(module), name, x)) and self._is_state(x)
         ]
+
+    def _is_state(self, x: Any) -> bool:
+        return self.has_made(x) if isinstance(x, Tensor) else type(x) in (int, float)
 
     def undo(self) -> None:
         """Go back to the state before the first change."""
         for module, table, name in self.assignments():
             before = self.modules[module]
-            table[name] = (before.buffers | before.attributes)[name]
-            # Another attribute may say what the tensor holds, as the length of a cache does.
-            vars(module).update(
-                {key: x for key, x in before.attributes.items() if not isinstance(x, Tensor)}
-            )
+            was_tensor, known = isinstance(table[name], Tensor), before.buffers | before.attributes
+            if name in known:
+                table[name] = known[name]
+            else:  # It hides a default of the class.
+                del table[name]
+            if was_tensor:  # Another attribute may say what it holds, as a cache's length does.
+                vars(module).update(
+                    {key: x for key, x in before.attributes.items() if not isinstance(x, Tensor)}
+                )
         self.modules = {}
         if self.changes:
             with outside_transforms(), torch.no_grad():

@@ -8,6 +8,7 @@ since the real surroundings of one seam may be blank.
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from torch import Tensor
 from functx._core.dtypes import is_inexact
 from functx._core.guards import checked
 from functx._core.rounding import tolerance
-from functx._effects.draws import Draw, watching_draws
+from functx._effects.draws import Draw, Source, set_state, state_of, watching_draws
+from functx._effects.generators import Generators
+from functx._effects.reach import reachable
 from functx._patches.canvas import Canvas
 from functx._patches.geometry import Axis
 from functx._patches.padding import take
@@ -24,6 +27,7 @@ from functx._patches.tiling import Run
 from functx._torch.calls import Calls
 from functx._torch.constants import while_tracing
 from functx._torch.questions import anywhere, can_read_values
+from functx._torch.running import outside_transforms
 
 # From one window to the outputs of `f`.
 Evaluate = Callable[[Tensor], list[Tensor]]
@@ -72,7 +76,9 @@ def check_halos(
         count += (1, 0, 3, 2, 1, 0)[count % 6]  # With no factor 2 or 3, it shows a broken stride.
         margin = count * units[d]
         wide = _surrounded(window, axes, d, margin, low, high)
-        return _change(f, wide, lambda ys: tile(ys, d, margin), tile(alone, d, 0), careful)
+        swapped = partial(_surrounded, window, axes, d, margin, high, low)
+        of_wide = partial(tile, d=d, margin=margin)
+        return _change(f, wide, swapped, of_wide, tile(alone, d, 0), careful)
 
     # With one dim, a single entry adjoins the window, which must be each extreme in turn.
     fills = [extremes, extremes[::-1]] if len(axes) == 1 else [extremes]
@@ -95,14 +101,17 @@ def check_halos(
 def _change(
     f: Evaluate,
     wide: Tensor,
+    swapped: Callable[[], Tensor],
     tile: Callable[[list[Tensor]], list[Tensor]],
     wanted: list[Tensor],
     careful: bool,
 ) -> Tensor:
-    """How far `tile(f(wide))` is from `wanted`, relatively, or 0 if rounding may explain that."""
+    """How far `tile(f(wide))` is from `wanted`, relatively, or 0 if rounding may explain that.
+
+    If `f` draws, its tile of `swapped()`, which has other surroundings, is wanted instead.
+    """
     got = again = f(wide.clone())
     dtypes = [y.dtype for y in [wide, *got] if is_inexact(y.dtype)]
-    draws: list[Draw] = []
 
     def note_dtype(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         y = func(*args, **kwargs)
@@ -112,19 +121,48 @@ def _change(
 
     if careful:  # A second run shows the types that `f` works in, its draws, and what it magnifies.
         nudged = wide * (1 + torch.finfo(wide.dtype).eps) if is_inexact(wide.dtype) else wide
-        with (
-            Calls(note_dtype),
-            watching_draws(draws.append) if can_read_values() else nullcontext(),
-        ):
+        draws = _Draws(f) if can_read_values() else None
+        with Calls(note_dtype), watching_draws(draws.notice) if draws else nullcontext():
             again = f(nudged)
+        if draws and (ends := draws.ends()):
+            (got, same), (second, alike) = (
+                draws.repeated(wide, ends),
+                draws.repeated(swapped(), ends),
+            )
+            wanted = tile(second if same and alike else got)  # Values may decide how many it draws.
     changes = [torch.zeros((), device=wide.device, dtype=torch.float32)]
     for a, b, whole, other in zip(tile(got), wanted, got, again, strict=True):
-        if a.numel() and not draws:
+        if a.numel():
             gaps, noise = _sizes(a - b), _sizes(whole - other).mean()
             change = gaps.amax() / torch.maximum(_sizes(a), _sizes(b)).amax()
             is_seam = (change > _tolerance(dtypes, wide.device)) & (gaps.mean() > 4 * noise)
             changes.append(torch.where(is_seam, change, 0).float().to(wide.device))
     return torch.stack(changes).amax()
+
+
+class _Draws:
+    """Has `f` draw again what it draws in its next run."""
+
+    def __init__(self, f: Evaluate) -> None:
+        self.f, self.foreign = f, Generators(reachable(f))
+        self.states: dict[Source, Tensor] = {}
+
+    def notice(self, draw: Draw) -> None:
+        if draw.source not in self.states:
+            self.states[draw.source] = state_of(draw.source)
+
+    def ends(self) -> list[Any]:
+        """The present states of the generators that have moved."""
+        with outside_transforms():
+            own = [state_of(source).tolist() for source in self.states]
+        return [*own, library] if (library := self.foreign.drawn()) else own
+
+    def repeated(self, x: Tensor, ends: list[Any]) -> tuple[list[Tensor], bool]:
+        """`f(x)`, and whether it has drawn as many numbers."""
+        self.foreign.rewind()
+        for source, state in self.states.items():
+            set_state(source, state)
+        return self.f(x.clone()), self.ends() == ends
 
 
 def _sizes(y: Tensor) -> Tensor:

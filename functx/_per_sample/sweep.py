@@ -23,7 +23,7 @@ from functx._per_sample.factoring.kernels import KernelWatcher, casting_afresh
 from functx._per_sample.factoring.passes import Passes
 from functx._per_sample.jacobian.blocks import from_tensors
 from functx._per_sample.jacobian.sample_jacobian import SampleJacobian
-from functx._vmap import Piece, Randomness, Rows, Schedule, joined, order_of
+from functx._vmap import Carried, Piece, Randomness, Rows, Schedule, joined, order_of
 
 
 class Linearized(NamedTuple):
@@ -108,7 +108,9 @@ def per_sample(request: Request, body: Callable[..., Any]) -> Callable[..., Any]
             # After a graph break inside a loop the compiler leaves this whole frame, which then
             # runs as below. It would still compile a helper that asked the question above.
             for problem in [Problem(request, params)]:
-                result = body(Sweep(problem, CompiledPasses(problem).pieces), batch, named)
+                result = body(
+                    Sweep(problem, CompiledPasses(problem, _rehearsal).pieces), batch, named
+                )
             return result
         return warned(*uncompiled(eagerly)(request, params, body, batch, named))
 
@@ -125,7 +127,10 @@ def eagerly(
         problem = Problem(request, params)
         device, reached = problem.device if problem.has_values else None, reachable(request[1:3])
         watcher = KernelWatcher(Randomness(request.randomness, device, reached), problem)
-        schedule, passes = Schedule(request.name, watcher), Passes(problem, watcher)
+        schedule, passes = (
+            Schedule(request.name, watcher, Carried(reached)),
+            Passes(problem, watcher),
+        )
         if watcher.is_plain and request.reasons_to_loop:
             schedule.loop(request.reasons_to_loop[0])
 
@@ -137,16 +142,33 @@ def eagerly(
         with schedule.running(), casting_afresh():
             result = body(sweep, *args)
             foreign = watcher.randomness.foreign
-            if request.repeats and schedule.loops_because and (source := foreign.drawn()):
-                raise ValueError(
-                    f"f draws from {source}, so its samples would have no fixed Jacobians for a "
-                    "kernel; draw outside f, and pass the numbers with the batch"
-                )
+            if request.repeats and schedule.loops_because:
+                _refuse_moving_jacobians(foreign.drawn(), schedule.carried.name())
             if problem.has_values and modules.adds_batch_dim(request.f):
                 refuse_mixing(problem, batches[0], foreign, reached)
+            if request.is_rehearsal:
+                watcher.state.journal.undo()
     if not sweep.depends:
         schedule.notes.append(
             f"no output of f depends on params, so {request.name} gives zeros; f must use them, "
             "as torch.func.functional_call(model, params, ...) does"
         )
     return result, schedule.notes
+
+
+def _rehearsal(fields: tuple[Any, ...], params: Tree, batch: Batch) -> None:
+    """An eager call on a few samples, for its checks. `fields` are those of a `Request`."""
+    request = Request(*fields)._replace(is_rehearsal=True, progress=False, reasons_to_loop=[])
+    with torch.no_grad():
+        eagerly(request, params, lambda sweep: sweep.map(id, batch.part(slice(4))))
+
+
+def _refuse_moving_jacobians(source: str | None, variable: str | None) -> None:
+    if source or variable:
+        cause, fix = (
+            (f"draws from {source}", "draw") if source else (f"changes {variable}", "do so")
+        )
+        raise ValueError(
+            f"f {cause}, so its samples would have no fixed Jacobians for a kernel; {fix} outside "
+            "f, and pass the numbers with the batch"
+        )

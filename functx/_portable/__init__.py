@@ -5,6 +5,7 @@ from functx._portable.applying import is_ordinary
 from functx._portable.mode import PortableKernels, seeing_hidden_calls, transformable
 from functx._portable.operators.indexing import Views
 from functx._portable.rules import BODIES
+from functx._portable.special.edges import zero_norm_enters, zero_norm_leaves
 
 __all__ = [
     "BODIES",
@@ -15,4 +16,6 @@ __all__ = [
     "seeing_hidden_calls",
     "special",
     "transformable",
+    "zero_norm_enters",
+    "zero_norm_leaves",
 ]

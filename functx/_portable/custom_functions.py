@@ -24,7 +24,7 @@ from functx._portable.transposing import transposed
 from functx._torch.calls import Calls, tensors_in
 from functx._torch.functions import (
     has_setup_context,
-    inlined_function_with_jvp,
+    inlined_function,
     under_once_differentiable,
     without_own_tangent,
 )
@@ -55,10 +55,10 @@ def apply_custom_function(
 
 
 def refuse_dropped_jvp() -> None:
-    """Leave the compiled graph if a Function's `forward` is being traced in place of its `jvp`."""
-    if in_forward_ad() and (name := inlined_function_with_jvp()) is not None:
+    """Leave the compiled graph if a Function's `forward` is being traced in place of its rules."""
+    if in_forward_ad() and (name := inlined_function()) is not None:
         raise NotImplementedError(
-            f"torch.compile would ignore {name}.jvp, and differentiate {name}.forward; "
+            f"torch.compile would ignore the rules of {name}, and differentiate its forward; "
             "compile without fullgraph=True, or call the operators in forward directly"
         )
 

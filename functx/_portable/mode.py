@@ -11,13 +11,16 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from functx._core.checks import check_callable, named_after
+from functx._core.eager import uncompiled
 from functx._portable.applying import apply_rules, is_ordinary
 from functx._portable.custom_functions import apply_custom_function
 from functx._portable.followers import FOLLOWERS, KINDS, Follower
 from functx._portable.scripts import call_script
 from functx._torch.constants import only_inlined
 from functx._torch.redirecting import Redirection
+from functx._torch.running import derivative_count
 from functx._torch.spellings import is_mode_on
+from functx._torch.tracing import calls_builtin_abs, steps_traced
 from functx._torch.watched import saving_hook, traced_graph_id
 
 _P = ParamSpec("_P")
@@ -51,17 +54,38 @@ def transformable(f: Callable[_P, _R], /) -> Callable[_P, _R]:
     check_callable(f, "transformable")
 
     def portable(*args: Any, **kwargs: Any) -> Any:  # The compiler cannot trace `_P.args`.
-        with seeing_hidden_calls():
-            if is_mode_on(PortableKernels):
-                return f(*args, **kwargs)
-            mode = PortableKernels()
-            with mode:
-                result = f(*args, **kwargs)
-        for follower in mode.followers.values():
-            result = follower.returned(result)
-        return result
+        if is_dynamo_compiling():
+            # After a graph break inside a loop the compiler leaves this whole frame, which then
+            # runs as below. The followers could not keep their notes from one graph to the next.
+            for run in [_traced]:
+                result = run(f, args, kwargs)
+            return result
+        return uncompiled(_run)(f, args, kwargs)
 
     return named_after(f, portable)
+
+
+def _run(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with seeing_hidden_calls():
+        if is_mode_on(PortableKernels):
+            return f(*args, **kwargs)
+        mode = PortableKernels()
+        with mode:
+            result = f(*args, **kwargs)
+    for follower in mode.followers.values():
+        result = follower.returned(result)
+    return result
+
+
+def _traced(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    start = steps_traced() if derivative_count() > 1 else None
+    result = _run(f, args, kwargs)
+    if start is not None and calls_builtin_abs(start):
+        raise NotImplementedError(
+            "torch.compile hides abs(x) from transformable, and the curvature of its square at "
+            "zero would be lost; write x.abs(), or compile without fullgraph=True"
+        )
+    return result
 
 
 def seeing_hidden_calls() -> AbstractContextManager[None]:

@@ -37,7 +37,7 @@ def run_with_moving_number(
     """A Python function may well compute with the tensor, so the calls inside it decide."""
     if isinstance(func, FunctionType):
         with mode:
-            return body_of(func)(*args, **kwargs)
+            return body_of(func, compilable=False)(*args, **kwargs)
     raise TypeError(
         f"{func.__name__} reads a differentiated tensor as a Python number, which would lose its "
         "derivative; spell the step in tensor arithmetic, or detach that argument"

@@ -18,7 +18,13 @@ from functx._torch.functions import without_own_tangent
 from functx._torch.running import forward_grad_enabled, running_transforms
 from functx._torch.wrappers import derivatives_of
 
+_FUNCTIONS: dict[str, Function] = {}
 _SLOPES: dict[str, Function] = {}
+
+
+def define(name: str, function: Function, slope: Function) -> None:
+    """Have `special(name, x, n)` be `function(x, n)`, with the derivative `slope(x, n)`."""
+    _FUNCTIONS[name], _SLOPES[name] = function, slope
 
 
 def has_slope(name: str, slope: Function) -> None:
@@ -27,7 +33,7 @@ def has_slope(name: str, slope: Function) -> None:
     def with_slope(x: Tensor, n: Any = None) -> Any:
         return special(name, x, n.detach() if isinstance(n, Tensor) else n)
 
-    _SLOPES[name] = slope
+    define(name, getattr(torch.special, name), slope)
     operators = getattr(torch.special, name), f"special_{name}"
     replaces(*operators, when=_moves, only=lambda x, n=None: isinstance(x, Tensor))(with_slope)
 
@@ -40,7 +46,7 @@ def _moves(tensors: Sequence[Tensor]) -> bool:
 
 
 def special(name: str, x: Tensor, n: Any = None) -> Any:
-    """`torch.special.<name>`, with its derivatives."""
+    """The function of that name, with its derivatives."""
     return apply_whole("_Special", name, x, n)
 
 
@@ -48,7 +54,7 @@ def special(name: str, x: Tensor, n: Any = None) -> Any:
 class _Special(torch.autograd.Function):
     @staticmethod
     def forward(name: str, x: Tensor, n: Any) -> Any:
-        return getattr(torch.special, name)(*((x,) if n is None else (x, n)))
+        return _FUNCTIONS[name](*((x,) if n is None else (x, n)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from functx._core.guards import RefusalError
 from functx._sparse.checking import Product, missing, require, with_spill
 from functx._sparse.indices import summed, taken
 from functx._sparse.plan import Plan, uneven
@@ -38,9 +39,9 @@ def audit(product: Product, plan: Plan, dtype: torch.dtype, chunk_size: int | No
 
         if (real := _beyond_rounding(strays)) and anywhere(real[0]):
             with outside_transforms():
-                raise ValueError(missing(plan.kind).format(value=int(real[0].nonzero()[0, -1])))
+                raise RefusalError(missing(plan.kind).format(value=int(real[0].nonzero()[0, -1])))
         if real:
-            raise ValueError(
+            raise RefusalError(
                 "pattern misses an entry that is zero here, but whose derivative is being taken; "
                 "detect it again, with no zeros in the tensors that are differentiated"
             )

@@ -3,11 +3,12 @@
 They come by elements where that is cheaper, and otherwise by colours of rows or of columns.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from functx._core.devices import product_eps
-from functx._core.eager import uncompiled
 from functx._core.log import log_slow_path
 from functx._effects.hooks import watch_for_hooks
 from functx._sparse.auditing import has_slope
@@ -27,13 +28,10 @@ from functx._torch.running import in_forward_ad, in_transform, is_exporting, is_
 
 def evaluate(problem: Problem, pattern: Sparsity, options: Options) -> tuple[Tensor, list[Tensor]]:
     """The values `[nnz]` of the problem's Jacobian or Hessian, and the tensors of its aux."""
-    x, in_graph = problem.x, []
-
-    def g(x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        result = _gradient(problem, x) if options.purpose == "hessian" else problem.outputs(x)
-        in_graph.append(torch.compiler.is_compiling())
-        return result
-
+    x, g = (
+        problem.x,
+        partial(_gradient, problem) if options.purpose == "hessian" else problem.outputs,
+    )
     has_hook, eager = watch_for_hooks(), can_read_values(x)
     plan, start = pattern._plan_for(options.purpose), nodes_so_far() if eager else None
     audits = eager and options.check and not options.once
@@ -49,17 +47,17 @@ def evaluate(problem: Problem, pattern: Sparsity, options: Options) -> tuple[Ten
     is_new = audits and not (problem.fingerprint and problem.fingerprint.is_in(plan.audited))
     values, care = None, Care(options.chunk_size, eps, start, is_new, is_new or options.once)
 
-    # Only the compiler's front end can choose elements, and only if `f` did not break its graph.
-    compiled = in_graph[0] and not (can_read_graph() or is_exporting() or in_transform())
+    # Of all tracers, only the compiler's front end can choose elements.
+    compiled = not (can_read_graph() or is_exporting() or in_transform())
     if (eager or compiled) and has_hook():
         log_slow_path("a sparse matrix takes colours, as a hook in f may mix its elements")
     elif compiled and not may_be_differentiated(call.y):
         from functx._sparse.elements.compiled import by_elements_compiled
 
         values = by_elements_compiled(call, plan, pattern.nnz, options.chunk_size, eps)
-    elif eager and (found := uncompiled(by_elements)(call, plan, options, eps)):
+    elif eager and (found := by_elements(call, plan, options, eps)):
         values, lacking = found
-        if audits and not uncompiled(_is_zero)(lacking, plan, options, is_new):
+        if audits and not _is_zero(lacking, plan, options, is_new):
             log_slow_path("a sparse matrix takes colours, to audit entries outside its pattern")
             values, care = None, care._replace(audits=True)
         elif options.family in plan.unwatched:
@@ -67,9 +65,7 @@ def evaluate(problem: Problem, pattern: Sparsity, options: Options) -> tuple[Ten
     if values is None:
         if audits:
             plan.unwatched.discard(options.family)
-        # After a graph break in `g`, torch 2.11 would compile the vjp apart from its graph, into 0.
-        colored = _colored if in_graph[0] else uncompiled(_colored)
-        values = colored(call, pattern, options, care, problem.dtypes)
+        values = _colored(call, pattern, options, care, problem.dtypes)
     if is_new and problem.fingerprint:
         problem.fingerprint.add_to(plan.audited)
     return values, call.aux

@@ -1,21 +1,24 @@
 """The four transforms: their arguments, and the order of the three steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch  # noqa: F401 (for the examples)
+import torch
 
+from functx._core import pytree
 from functx._core.arguments import Argnums, check_argnums
 from functx._core.checks import check_callable, named_after
 from functx._core.chunking import check_chunk_size
 from functx._core.eager import uncompiled, warned
 from functx._core.modes import outside_inference_mode
+from functx._effects.rehearsal import rehearse
 from functx._portable import transformable
 from functx._sparse.evaluation import evaluate
 from functx._sparse.matrix import SparseMatrix
 from functx._sparse.pattern import Sparsity
 from functx._sparse.problem import Options, Problem
 from functx._sparse.setting import plain_tensors, require_extra
+from functx._torch.calls import tensors_in
 
 
 def jacobian_sparsity(f: Callable[..., Any], /, argnums: Argnums = 0) -> Callable[..., Sparsity]:
@@ -168,20 +171,38 @@ def _evaluator(
     if not (pattern is None or isinstance(pattern, Sparsity)):
         pattern = uncompiled(Sparsity._colored_for)(pattern, purpose)
 
-    def matrix(problem: Problem, found: Sparsity) -> Any:
-        with outside_inference_mode():
-            values, aux = evaluate(problem, found, options)
-        return problem.with_aux(SparseMatrix(values, found), aux)
+    def traced(args: Any, kwargs: Any) -> Any:
+        if check:  # for its audit
+            points = tensors_in(pytree.flatten([args[at] for at in positions]).leaves)
+            rehearse(lambda: evaluated(*args, **kwargs), free=points)
+        return _matrix(portable, positions, args, kwargs, has_aux, pattern, options)[0]
 
     def evaluated(*args: Any, **kwargs: Any) -> Any:
-        return matrix(Problem(portable, positions, args, kwargs, has_aux), pattern)
+        if torch.compiler.is_dynamo_compiling() and pattern is not None:
+            for run in [traced]:  # A graph break inside a loop leaves the whole call uncompiled.
+                result = run(args, kwargs)
+            return result
+        eagerly = uncompiled(_matrix)
+        return warned(*eagerly(portable, positions, args, kwargs, has_aux, pattern, options))
 
-    def detected_and_evaluated(*args: Any, **kwargs: Any) -> Any:
-        problem = Problem(portable, positions, args, kwargs, has_aux)
-        found = warned(*uncompiled(_detect)(problem, purpose))
-        return uncompiled(matrix)(problem, found)  # Each new pattern would compile it again.
+    return named_after(f, evaluated)
 
-    return named_after(f, detected_and_evaluated if pattern is None else evaluated)
+
+def _matrix(
+    f: Callable[..., Any],
+    positions: Sequence[int],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    has_aux: bool,
+    pattern: Sparsity | None,
+    options: Options,
+) -> tuple[Any, list[str]]:
+    """The result of a call, and what to warn of."""
+    problem = Problem(f, positions, args, kwargs, has_aux)
+    pattern, notes = _detect(problem, options.purpose) if pattern is None else (pattern, [])
+    with outside_inference_mode():
+        values, aux = evaluate(problem, pattern, options)
+    return problem.with_aux(SparseMatrix(values, pattern), aux), notes
 
 
 def _detect(problem: Problem, purpose: str) -> tuple[Sparsity, list[str]]:

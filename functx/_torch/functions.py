@@ -75,8 +75,8 @@ def registered_rules(op: Operator) -> tuple[Any, Any] | None:
 
 
 @while_tracing
-def inlined_function_with_jvp() -> str | None:
-    """The name of the Function with a `jvp` whose `forward` the compiler is tracing, if any.
+def inlined_function() -> str | None:
+    """The name of the user's Function whose `forward` the compiler is tracing, if any.
 
     Where no argument shows `requires_grad`, torch 2.11 and 2.13 trace that as a plain function, and
     tell no mode.
@@ -86,6 +86,6 @@ def inlined_function_with_jvp() -> str | None:
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code is AutogradFunctionVariable.call_apply.__code__:
             function = frame.f_locals["self"].fn_cls
-            if function.jvp is not Function.jvp and not function.__module__.startswith("functx."):
+            if not function.__module__.startswith(("functx.", "torch.")):
                 return str(function.__name__)
     return None

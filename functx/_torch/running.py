@@ -37,6 +37,12 @@ def transform_count() -> int:
     return _functorch.get_dynamic_layer_stack_depth()
 
 
+@while_tracing
+def derivative_count() -> int:
+    """How many of the running transforms take a derivative."""
+    return sum(transform.kind in ("Grad", "Jvp") for transform in running_transforms())
+
+
 def is_functionalized() -> bool:
     """Whether `functionalize` is running, which refuses every custom Function."""
     return any(transform.kind == "Functionalize" for transform in running_transforms())

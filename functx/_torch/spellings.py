@@ -26,7 +26,7 @@ def spellings(name: str) -> list[Callable[..., Any]]:
     return found
 
 
-def body_of(func: Any) -> Callable[..., Any]:
+def body_of(func: Any, compilable: bool = True) -> Callable[..., Any]:
     """A copy of one of torch's Python functions that does not hand itself to the function modes.
 
     A mode is off inside a call that it handles. It can run the copy with itself on, and so see the
@@ -38,7 +38,8 @@ def body_of(func: Any) -> Callable[..., Any]:
     names["_in_projection_packed"] = project_for_attention
     # The compiler refuses to trace into most of torch's files, which it knows by their paths.
     code = func.__code__.replace(co_filename=f"<{func.__module__}>")
-    if "_nn" in code.co_names:  # It shows a mode `torch.ops.aten.glu`, but not `torch._C._nn.glu`.
+    # It shows a mode `torch.ops.aten.glu`, but not `torch._C._nn.glu`.
+    if compilable and "_nn" in code.co_names:
         public = {"_C": "ops", "_nn": "aten"}
         code = code.replace(co_names=tuple(public.get(name, name) for name in code.co_names))
     body = FunctionType(code, names, func.__name__, func.__defaults__, func.__closure__)

@@ -1,5 +1,6 @@
 """What the compiler's front end has traced so far, which it has no public way to show."""
 
+import operator
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +23,13 @@ def _steps() -> list[Any]:
 def steps_traced() -> int:
     """How many calls the graph holds."""
     return len(_steps())
+
+
+@while_tracing
+def calls_builtin_abs(start: int) -> bool:
+    """Whether a call from `start` on is Python's `abs` of a tensor, which no mode is shown."""
+    steps = [x for x in _steps()[start:] if isinstance(x.meta.get("example_value"), Tensor)]
+    return any(step.target in (abs, operator.abs, "__abs__") for step in steps)
 
 
 @while_tracing

@@ -21,10 +21,12 @@ from functx._torch.running import in_forward_ad
 from functx._torch.settings import eager_stance
 from functx._torch.wrappers import is_recorded
 from functx._vmap.branches import Branches, Group
+from functx._vmap.carried import Carried
 from functx._vmap.interruption import Interruption
 from functx._vmap.pieces import Piece, Task, count_of, listed, taken, together
 from functx._vmap.watcher import Watcher
 
+_NO_STATE = "pass each sample its value as an argument, or use scan"
 _WORTH_A_RUN = 16  # samples. A run costs about five, and a later fall to the loop may discard it.
 
 
@@ -36,7 +38,8 @@ class Schedule:
         notes: What to warn of, once the call has succeeded.
     """
 
-    def __init__(self, name: str, watcher: Watcher) -> None:
+    def __init__(self, name: str, watcher: Watcher, carried: Carried) -> None:
+        self.carried, self._has_batched = carried, False
         self.name, self.watcher, self.randomness = name, watcher, watcher.randomness
         self.loops_because: str | None = None
         self.notes: list[str] = []
@@ -51,6 +54,7 @@ class Schedule:
                 yield
         except BaseException:
             self.watcher.state.journal.undo()
+            self.carried.found.undo()
             raise
         finally:
             self.watcher.is_on = False
@@ -81,6 +85,10 @@ class Schedule:
             for (row, path), *sample in zip(rest, *(x.unbind() for x in columns), strict=True):
                 rows = slice(row, row + 1) if is_whole else [row]
                 yield Piece(rows, *self._alone(task, sample, path, len(rest)))
+            if self._has_batched and self.carried.name():
+                self._refuse_carrying(self.carried.found.changed(fills=False))
+            elif self.loops_because is None and (name := self.carried.name()):
+                self._loop_to_carry(name)
 
     def loop(self, reason: str, warns: bool = False) -> None:
         """From now on, run the samples one at a time."""
@@ -120,7 +128,9 @@ class Schedule:
             piece = Interruption(watcher, failure=error).with_traceback(error.__traceback__)
         pending += branches.queued
         rows, present = branches.present_rows(), branches.present
+        was_tried = self.carried.is_tried()
         if isinstance(piece, Interruption):
+            self._start_again(was_tried)
             if piece.redrawn:
                 singles += [Group([row], group.path) for row in listed(rows)]
                 return []
@@ -135,14 +145,42 @@ class Schedule:
             )
             if randomness.option == "different":
                 randomness.foreign.rewind()
+            self._start_again(False)
         elif present is None or not _may_meet_backward(piece.tensors):
-            watcher.state.end_run()
-            return [Piece(rows, taken(piece.tensors, present), piece.form) if present else piece]
+            piece = Piece(rows, taken(piece.tensors, present), piece.form) if present else piece
+            if self.carried.accepts(piece.tensors):
+                watcher.state.end_run()
+                self._has_batched = True
+                return [piece]
+            if was_tried:
+                self._start_again(True)
+        else:
+            self._start_again(was_tried)
         is_bound = randomness.binds_samples() and len(randomness.path) > len(group.path)
         pending.append(Group(rows, tuple(randomness.path) if is_bound else group.path))
         if present is None:
             randomness.rewind()
         return []
+
+    def _start_again(self, carries: bool) -> None:
+        """Undo what a run that is of no use did in Python, and loop if that `carries` anything."""
+        if (name := self.carried.name()) is None:
+            return
+        if self.carried.found.has_moved_on() or (carries and self._has_batched):
+            self._refuse_carrying(name)
+        self.carried.found.undo()
+        if carries:
+            self._loop_to_carry(name)
+
+    def _loop_to_carry(self, name: str) -> None:
+        self.loop(f"f carries {name} from each sample to the next; {_NO_STATE}", warns=True)
+
+    def _refuse_carrying(self, name: str | None) -> None:
+        if name is not None:
+            raise ValueError(
+                f"f changes and reads {name}, so each sample would depend on those before it, and "
+                f"{self.name} does not run them in order; {_NO_STATE}"
+            )
 
     def _learn_from(self, stop: Interruption) -> None:
         if stop.loop_because is not None:

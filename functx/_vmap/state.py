@@ -88,7 +88,7 @@ class State:
         elif left or wanted:
             with unseen(), outside_transforms():
                 if left.keys() != wanted.keys() or not all(
-                    map(_same, left.values(), map(wanted.get, left))
+                    map(same_bits, left.values(), map(wanted.get, left))
                 ):
                     raise ValueError(WRITES_A_SAMPLE)
 
@@ -116,16 +116,17 @@ class State:
                     value.copy_(self._doubtful.pop(key))
                     del changes[key]
                 elif key in self._borrowed:
-                    if not _same(value, self._doubtful.setdefault(key, value.clone())):
+                    if not same_bits(value, self._doubtful.setdefault(key, value.clone())):
                         raise ValueError(WRITES_A_SAMPLE)
                 elif any(change is other for other in self.tainted):
                     raise ValueError(WRITES_A_SAMPLE)
-                elif not _same(value, change.before):
+                elif not same_bits(value, change.before):
                     found[key] = value.clone()
         return found
 
 
-def _same(x: Tensor, y: Any) -> bool:
+def same_bits(x: Tensor, y: Any) -> bool:
+    """Whether two plain tensors hold the same bytes."""
     return x.is_meta or torch.equal(_bits(x), _bits(y))
 
 

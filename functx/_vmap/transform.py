@@ -16,6 +16,7 @@ from functx._torch.questions import can_read_values, is_eager
 from functx._torch.running import in_forward_ad
 from functx._torch.trees import torch_pytree
 from functx._vmap.arguments import Arguments, as_leaves, stacked
+from functx._vmap.carried import Carried
 from functx._vmap.inputs import InputWatcher, write_back
 from functx._vmap.pieces import Piece, count_of, order_of
 from functx._vmap.randomness import Randomness, check_randomness
@@ -112,7 +113,8 @@ def _mapped(
     reached = reachable(f, args, kwargs)
     randomness = Randomness(options.randomness, device if has_values else None, reached)
     watcher = InputWatcher(randomness, arguments, kwargs)
-    schedule, first_node = Schedule("vmap", watcher), nodes_so_far()
+    carried = Carried(reached, [*args, *kwargs.values()])
+    schedule, first_node = Schedule("vmap", watcher, carried), nodes_so_far()
 
     def task(sample: list[Tensor]) -> tuple[list[Tensor], Any]:
         forms = []
@@ -147,11 +149,16 @@ def _mapped(
             if may_leave and schedule.loops_because and watcher.branches is None:
                 # Watching doubles the time of small operators, and the loop itself needs none.
                 may_leave = False
-                if 2 * sum(count_of(x.rows) for x in pieces) <= size and needs_no_watching():
+                if (
+                    2 * sum(count_of(x.rows) for x in pieces) <= size
+                    and needs_no_watching()
+                    and not carried.name()
+                ):
                     randomness.start_run()
                     parts = _loop(f, arguments, kwargs)
                     if needs_no_watching():
                         return stacked(parts, [1] * size, None, out_dims, device), schedule.notes
+                    carried.found.undo()
         order, counts = order_of([x.rows for x in pieces]), [count_of(x.rows) for x in pieces]
         result = stacked([*map(_leaves_of, pieces)], counts, order, out_dims, device)
     for rows, tensors, (_, _, written) in pieces:

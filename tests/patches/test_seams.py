@@ -1,5 +1,6 @@
 """`patchwise` refuses a halo that is too small and a job that is too large, and nothing else."""
 
+import random
 import re
 
 import numpy as np
@@ -189,3 +190,20 @@ def test_an_exact_scale_is_advised_only_if_it_works():
         patchwise(torch.sin, 0, 9, 6, scale=0.33)
     with pytest.raises(ValueError, match=r"output; use a multiple of 2, such as step=2$"):
         patchwise(torch.sin, 0, 8, scale=0.5)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1])
+@pytest.mark.parametrize("noisy", [F.dropout, lambda y: y + 100 * random.random()])
+def test_draws_do_not_hide_a_seam(noisy, chunk_size):
+    def blurred(tile):
+        return noisy(F.avg_pool1d(tile, 5, 1, 2))
+
+    x = torch.randn(8, 200)
+    assert patchwise(blurred, 1, 16, 16, halo=2, chunk_size=chunk_size)(x).shape == x.shape
+    with pytest.raises(ValueError, match="reaches further than halo=1"):
+        patchwise(blurred, 1, 16, 16, halo=1, chunk_size=chunk_size)(x)
+
+
+def test_draws_whose_count_follows_the_values_are_no_seam():
+    x = 20 * torch.rand(8, 200)
+    assert patchwise(torch.poisson, 1, 16, 16, halo=1, chunk_size=1)(x).shape == x.shape

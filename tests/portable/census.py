@@ -23,7 +23,7 @@ from typing import NamedTuple
 import torch
 
 from functx import transformable
-from tests.portable.stacks import ORIGIN, faults, run, true_derivatives
+from tests.portable.stacks import ORIGIN, faults, is_kink, run, true_derivatives
 from tests.portable.trials import operators, trials
 
 KINDS = ("wrong", "raises", "refuses", "known")
@@ -31,24 +31,23 @@ KINDS = ("wrong", "raises", "refuses", "known")
 _INDEX_REDUCE = [f"index_reduce.{kind}" for kind in ("amax", "amin", "mean", "prod")]
 KNOWN = {
     # These raise torch's own error, for a shape that depends on a batch or a kernel that reads one.
-    **dict.fromkeys(["__getitem__", "masked_select", "tensor_split"], ("raises", "examples")),
+    **dict.fromkeys(["__getitem__", "tensor_split"], ("raises", "examples")),
     **dict.fromkeys(["index_put", "narrow", "istft", "sparse.mm.reduce"], ("raises", "")),
     **dict.fromkeys(["to_sparse", "to", "double", "cdouble", "view_copy"], ("raises", "")),
     **dict.fromkeys(
         ["as_strided", "as_strided.partial_views", *_INDEX_REDUCE], ("raises", "in place")
     ),
     **dict.fromkeys(
-        ["masked_scatter", "put", "scatter", "nn.functional.rrelu"], ("raises", "in place")
+        ["clamp", "masked_scatter", "put", "scatter", "nn.functional.rrelu"], ("raises", "in place")
     ),
     "__setitem__": ("raises", "examples"),
+    **dict.fromkeys(
+        ["linspace.tensor_overload", "logspace.tensor_overload"], ("raises", "complex")
+    ),
     # Under `jacrev`, torch's backward pass checks the phases of complex vectors.
     **dict.fromkeys(["svd", "svd_lowrank", "pca_lowrank", "norm.nuc"], ("raises", "complex")),
     **dict.fromkeys(
         ["linalg.svd", "linalg.svdvals", "linalg.cond", "linalg.eigh"], ("raises", "complex")
-    ),
-    # torch's Python code reads these parameters as numbers.
-    **dict.fromkeys(
-        ["masked.std", "masked.var", "signal.windows.kaiser"], ("wrong", "for numbers")
     ),
 }
 # `.backward()` is wrong through these, so it is no guide where differences do not settle.
@@ -79,6 +78,12 @@ def _truth(name, trial):
     return {}
 
 
+def _is_kink(trial, failed):
+    """Whether differences have settled by chance. Where they did not, the truth was torch's own."""
+    settled = true_derivatives(trial.curve, trial.stacks)
+    return all(stack in settled for _, stack, _ in failed) and is_kink(trial.curve)
+
+
 def _backward_runs(f):
     with suppress(RuntimeError, TypeError):
         return run("a", f) is not None
@@ -97,6 +102,8 @@ def examine(name, options):
             count += 1
             f = trial.curve if options.plain else transformable(trial.curve)
             failed = list(faults(f, wanted, trial.size))
+            if any(kind == "wrong" for kind, *_ in failed) and _is_kink(trial, failed):
+                continue
             if failed and not _backward_runs(trial.curve):  # torch says that it has no derivative.
                 failed = [(kind.replace("raises", "refuses"), *rest) for kind, *rest in failed]
             left, where = KNOWN.get(name, (None, ""))

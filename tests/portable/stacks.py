@@ -156,6 +156,26 @@ def true_derivatives(f, stacks=STACKS, at_kinks=False):
     return {stack: result for stack in stacks if (result := wanted(stack)) is not None}
 
 
+def is_kink(f):
+    """Whether the slope of `f` is not the sum of those along two halves of the entries.
+
+    Differences in one plane can settle where no derivative exists, as for the median of three ties.
+    The halves are those of a chessboard, so that a Hermitian matrix stays so.
+    """
+    lines, slopes = f.lines, []
+    for colours in ([0, 1], [0], [1]):
+        f.lines = {key: x * _squares(f.starts[key].shape, colours) for key, x in lines.items()}
+        slopes.append((f(SHIFT * 1e-4) - f(-SHIFT * 1e-4)) / 2e-5)
+    f.lines = lines
+    return gap(slopes[1] + slopes[2], slopes[0]) > 1e-2 and torch.stack(slopes).isfinite().all()
+
+
+def _squares(shape, colours):
+    places = torch.arange(shape.numel())
+    colour = sum(torch.unravel_index(places, shape)) % 2 if shape else places
+    return torch.isin(colour, torch.tensor(colours))
+
+
 def _by_differences(f, order):
     """A derivative of the polynomial that fits `f` around the origin, or None if none fits."""
     points, powers, fit = _stencil(order)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tests.portable.stacks import Curve, faults, true_derivatives
+from tests.portable.stacks import Curve, faults, is_kink, true_derivatives
 
 
 def test_a_seeded_share_of_the_trials():
@@ -27,3 +27,9 @@ def test_a_wrong_second_derivative_is_found():
     wrong = {stack for _, stack, _ in faults(f, true_derivatives(f))}
     assert {"aa", "rr", "vfr", "rff"} <= wrong
     assert not {"r", "f", "vr", "nvr"} & wrong
+
+
+def test_only_a_kink_excuses_differences():
+    x = torch.zeros(2, 3, dtype=torch.float64, requires_grad=True)
+    assert is_kink(Curve(lambda x: x / x.count_nonzero().clamp(min=1), [x]))
+    assert not is_kink(Curve(lambda x: x.detach().exp(), [x]))

@@ -137,5 +137,17 @@ def test_the_compiler_keeps_a_jvp_rule_or_names_it(backend):
         torch.compiler.reset()
         assert torch.compile(f, backend=backend)(x) == 12
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match=r"would ignore Cube\.jvp|Unsupported custom jvp"):
+    with pytest.raises(RuntimeError, match=r"ignore the rules of Cube|Unsupported custom jvp"):
         torch.compile(first, backend=backend, fullgraph=True)(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated")
+def test_the_compiler_does_not_differentiate_forward_in_place_of_backward():
+    class StraightThrough(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.round())
+        setup_context = staticmethod(lambda *_: None)
+        backward = staticmethod(lambda _, gradient: gradient)
+
+    f, x = transformable(lambda x: StraightThrough.apply(x)), torch.tensor(2.3)
+    torch.compiler.reset()
+    assert torch.compile(lambda x: jvp(f, (x,), (x,))[1], backend="eager")(x) == x

@@ -11,6 +11,7 @@ from torch.func import grad, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 
 from functx import transformable
+from functx._portable.operators import determinants
 from tests.portable.cases import COMPLEX, PIVOTS, fixed, free, ids, regular
 from tests.portable.stacks import Curve, faults, true_derivatives
 
@@ -25,6 +26,8 @@ def assert_mended(stacks, op, *args, size=2, **options):
 @pytest.mark.filterwarnings("ignore:torch.lu_solve is deprecated")
 def test_lu_solve_with_shared_pivots_and_lapack_s_layout():
     assert_mended(["vG", "vr"], linalg.lu_solve, regular(3, 3), PIVOTS, free(3, 2), innermost=-2)
+    B = free(3, 2)
+    assert_mended(["wv"], linalg.lu_solve, regular(3, 3), PIVOTS, B, batched=[B], innermost=-2)
     assert_mended(["vG"], torch.lu_solve, free(3, 2), regular(3, 3), PIVOTS, innermost=-2)
 
 
@@ -183,3 +186,80 @@ def test_a_constant_tensor_as_the_exponent_of_a_negative_base(n):
     x, power = torch.tensor([-1.5, 1.2]).double(), transformable(lambda x: x ** torch.tensor(n))
     got = torch.func.grad(lambda x: torch.func.jvp(power, (x,), (x**0,))[1].sum())(x)
     torch.testing.assert_close(got, n * (n - 1) * x ** (n - 2))
+
+
+def _assigned(x, at, values):
+    y = x * x
+    y[:, at] = values
+    return y
+
+
+TWICE = {
+    "assignment": _assigned,
+    "assignment at a list": lambda x, _, values: _assigned(x, [2, 0, -1], values),
+    "assignment of one row": lambda x, at, values: _assigned(x, at, values[0]),
+    "index_put": lambda x, at, values: x.T.index_put((at,), values.T),
+    "index_put_": lambda x, at, values: (x * x).T.index_put_((at,), values.T),
+    "scatter": lambda x, at, values: x.scatter(1, at[None], values),
+    "scatter_": lambda x, at, values: (x * x).scatter_(1, index=at.expand(2, 3), src=values),
+    "index_copy": lambda x, at, values: x.index_copy(1, at, values),
+    "put": lambda x, at, values: x.put(at, values[1]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr Node")  # by linearize
+@pytest.mark.parametrize("name", TWICE)
+def test_of_two_values_for_one_place_the_last_has_the_derivative(name):
+    arguments = free(2, 4)[:, :3].detach().requires_grad_(), ids([2, 0, 2]), free(2, 3)
+    assert_mended(["a", "r", "f", "rr", "vr", "l"], TWICE[name], *arguments)
+    assert_mended(["vg", "gv"], TWICE[name], *arguments, batched=arguments)
+    assert_close(transformable(TWICE[name])(*arguments), TWICE[name](*arguments))
+
+
+def test_second_derivative_of_renorm_at_zero():
+    zeros = torch.zeros(2, 3, dtype=torch.float64, requires_grad=True)
+    assert_mended(["aa", "rr"], torch.renorm, zeros, 2, 0, 0.5)
+
+
+def test_linspace_with_its_bounds_by_name():
+    def spaced(start):
+        return torch.linspace(start=start, end=2.0, steps=3, requires_grad=False)
+
+    assert_close(jacrev(transformable(spaced))(torch.tensor(1.0)), torch.tensor([1, 0.5, 0]))
+
+
+def test_masked_select_at_a_batch_of_masks():
+    x, masks = torch.randn(2, 3), torch.tensor([[True, False, True], [False, True, True]])
+    wanted = torch.stack([row[mask] for row, mask in zip(x, masks, strict=True)])
+    assert_close(vmap(transformable(torch.masked_select))(x, masks), wanted)
+
+
+def test_a_tensor_for_a_number_in_torch_s_python_code():
+    x, one = torch.arange(5.0), torch.tensor(1.0)
+    variance = transformable(lambda c: torch.masked.var(x, 0, correction=c))
+    window = transformable(lambda beta: torch.signal.windows.kaiser(5, beta=beta))
+    resized = transformable(lambda s: F.interpolate(x[None, None], scale_factor=s, mode="area"))
+    for derivative in (jacrev, jacfwd):
+        assert_close(derivative(variance)(one), torch.tensor(10 / 4**2))
+        with pytest.raises(TypeError, match="differentiated scalar as a Python number"):
+            derivative(window)(one)
+    assert_close(resized(2 * one), x.repeat_interleave(2)[None, None])
+
+
+def test_det_refuses_a_derivative_that_its_cofactors_do_not_reach(monkeypatch):
+    monkeypatch.setattr(determinants, "_MOST_SET_APART", 3)  # A tenth derivative takes minutes.
+    t = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    y = transformable(torch.det)(t * torch.eye(4, dtype=torch.float64))
+    for wanted in (0, 0, 0, 24):
+        (y,) = torch.autograd.grad(y, t, create_graph=True)
+        assert y.item() == pytest.approx(wanted, abs=1e-9)
+    with pytest.raises(NotImplementedError, match="no derivative above order 4"):
+        torch.autograd.grad(y, t)
+
+
+def test_a_backward_pass_over_a_functionalized_forward_derivative_of_eigh():
+    A = torch.diag(torch.tensor([1.0, 2.0, 4.0]))
+    f = torch.func.functionalize(transformable(lambda A: linalg.eigh(A)[0]))
+    assert_close(jvp(f, (A,), (A,))[1], A.diagonal())
+    with pytest.raises(NotImplementedError, match="leave functionalize out"):
+        jvp(f, (A.clone().requires_grad_(),), (A,))

@@ -66,11 +66,8 @@ def operators():
 
 
 def _assigned(x, index):
-    """What is written twice to one place is undefined, so such values are held at 0."""
-    places = torch.arange(x.numel()).view(x.shape)[index].flatten()
-    repeats = (places[:, None] == places).sum(1).view(x[index].shape)
     y = x * x
-    y[index] = torch.where(repeats > 1, 0, x[index].sin())
+    y[index] = x[index].sin() * torch.arange(x[index].numel()).view(x[index].shape).cos()
     return y
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from functx._core import pytree
+from functx._core.guards import RefusalError
 from functx._core.log import log_slow_path
 from functx._core.rounding import differing
 from functx._effects.generators import Generators
@@ -20,7 +21,7 @@ from functx._per_sample.arguments.problem import Problem
 from functx._torch.calls import Calls
 from functx._torch.questions import anywhere
 from functx._torch.settings import ignoring_warning
-from functx._vmap import Randomness, Schedule, Watcher
+from functx._vmap import Carried, Randomness, Schedule, Watcher
 
 _READS = {Tensor.__bool__, Tensor.__int__, Tensor.__index__}
 _NO_GRAPH = "None of the inputs have requires_grad"  # which torch's checkpoint warns of
@@ -38,23 +39,24 @@ def refuse_mixing(problem: Problem, batch: Batch, foreign: Generators, reached: 
         return
     draws = problem.request.randomness != "error" or foreign.drawn() is not None
     randomness = Randomness("same" if draws else "error", problem.device, reached)
-    watcher = Watcher(randomness)
+    watcher, carried = Watcher(randomness), Carried(reached)
     try:
-        with Schedule("", watcher).running(), torch.no_grad(), ignoring_warning(_NO_GRAPH):
-            runs = [_run(problem, batch.part([n, 0, n]), watcher) for n in (other, 0)]
+        with Schedule("", watcher, carried).running(), torch.no_grad(), ignoring_warning(_NO_GRAPH):
+            runs = [_run(problem, batch.part([n, 0, n]), watcher, carried) for n in (other, 0)]
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # It is written for a batch of one, and has nothing to mix.
         log_slow_path("f is not checked for mixing, as it fails on three samples: %r", error)
         runs = []
     watcher.state.journal.undo()
+    carried.found.undo()
     randomness.rewind()
     eps = max(torch.finfo(dtype).eps for dtype in problem.layout.dtypes)
     if runs and runs[0][1] == runs[1][1]:  # A branch on the whole batch is taken as each sample's.
         for among_others, among_copies in zip(runs[0][0], runs[1][0], strict=True):
             rows = among_copies[1:2] if draws else among_copies
             if anywhere(differing(among_others[1:2], rows, eps)[0]):
-                raise ValueError(
+                raise RefusalError(
                     f"the module f, a {type(module).__name__}, mixes the samples along dim 0, as "
                     "a layer without batch_first=True or a mean over the batch does; correct "
                     "that, or if each sample is meant to run alone, pass a function that calls "
@@ -68,7 +70,9 @@ def _unlike_the_first(batch: Batch) -> int | None:
     return next((n for n, x in pairs if anywhere(x[n] != x[0])), None)
 
 
-def _run(problem: Problem, batch: Batch, watcher: Watcher) -> tuple[list[Tensor], list[Any]]:
+def _run(
+    problem: Problem, batch: Batch, watcher: Watcher, carried: Carried
+) -> tuple[list[Tensor], list[Any]]:
     """The outputs that have a row for each sample, and what `f` read into Python."""
     request, reads = problem.request, []
 
@@ -80,6 +84,7 @@ def _run(problem: Problem, batch: Batch, watcher: Watcher) -> tuple[list[Tensor]
 
     params = pytree.unflatten(problem.params.skeleton, [*map(_not_zero, problem.params.leaves)])
     args, named = batch.arguments(batch.tensors)
+    carried.found.undo()
     watcher.state.start_run()
     watcher.randomness.start_run()
     watcher.start_run(None)

@@ -26,6 +26,7 @@ class Request(NamedTuple):
     of_loss: bool = False  # whether that must be a scalar, or the entry "loss" of a mapping
     reduces: bool = False  # whether the result is much smaller than the Jacobian
     repeats: bool = False  # whether a sample may be differentiated more than once
+    is_rehearsal: bool = False  # whether to leave the state as it was
     reasons_to_loop: Any = None  # a list of those that earlier calls found in the model itself
 
     def checked(self) -> "Request":

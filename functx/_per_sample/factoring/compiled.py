@@ -6,13 +6,16 @@ graph on fake tensors, and later traces it, and both times those have a real aut
 An error that is raised here ends the trace. The call then runs eagerly, unless `fullgraph=True`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.func import vjp
 
+from functx._core import pytree
 from functx._effects.hooks import watch_for_hooks
+from functx._effects.rehearsal import rehearse
 from functx._masked import refusing_nan
 from functx._per_sample.arguments.batch import Batch
 from functx._per_sample.arguments.problem import Problem
@@ -32,14 +35,18 @@ _CHANGES_STATE = (
 class CompiledPasses:
     """The passes of a call that can neither read values nor restore state."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.has_written = problem, False
+    def __init__(self, problem: Problem, rehearsal: Callable[..., None]) -> None:
+        self.problem, self.rehearsal, self.has_written = problem, rehearsal, False
         self._last = 0, 0  # the steps of the graph that the last chunk took
 
     def pieces(self, batch: Batch, chunk: slice) -> list[Piece]:
         """The whole chunk as one piece."""
         if self.has_written:
             raise ValueError(_CHANGES_STATE)
+        if self._last == (0, 0):
+            call, fields = self.rehearsal, tuple(self.problem.request)
+            params = pytree.unflatten(self.problem.params.skeleton, self.problem.params.leaves)
+            rehearse(lambda: call(fields, params, batch), free=None)
         before, count = self._buffers(), chunk.stop - chunk.start
         start = steps_traced()
 

@@ -11,6 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from functx._core import pytree
 from functx._core.agreement import require_all_present
 from functx._core.dtypes import is_inexact
+from functx._core.guards import RefusalError
 from functx._core.log import is_logging, log_slow_path
 from functx._core.zeros import is_spoiled, keep_zeros_structural
 from functx._effects.hooks import watch_for_hooks
@@ -151,7 +152,7 @@ class Passes:
         may_loop = problem.request.reduces and watcher.is_plain and count > 1
         try:
             if name := watcher.parameters.bypassed(problem.params):
-                raise ValueError(
+                raise RefusalError(
                     f"f runs a module with its own parameter in place of {name}, so the "
                     "derivatives would miss that use; call torch.func.functional_call(model, "
                     "params, ...), or run a module that is meant as a constant under no_grad"

@@ -21,8 +21,8 @@ def _evenly_spaced(func: Function, *args: Any, **named: Any) -> tuple[Tensor, Te
 
 
 @surrounds("linspace", when=differentiated)
-def _linspace(func: Function, *args: Any, **named: Any) -> Tensor:
-    values, moved = _evenly_spaced(func, *args, **named)
+def _linspace(func: Function, start: Any, end: Any, steps: int, **named: Any) -> Tensor:
+    values, moved = _evenly_spaced(func, start, end, steps, **named)
     return values + moved
 
 

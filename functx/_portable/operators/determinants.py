@@ -11,7 +11,10 @@ from torch import Tensor
 
 from functx._portable.operators.solves import solve
 from functx._portable.rules import differentiated, differentiates, in_forward_mode_or_batched
+from functx._portable.slopes import define, special
+from functx._portable.whole import refuses_functions
 from functx._torch.questions import anywhere, can_read_values
+from functx._torch.running import derivative_count
 
 _SMALL = 3  # the largest size that is expanded in cofactors
 _MOST_SET_APART = 8  # Their cofactors take a thousand products.
@@ -66,10 +69,12 @@ def _by_cofactors(A: Tensor) -> Tensor:
     return minors[tuple(range(len(rows)))]
 
 
-def _count_set_apart(values: Tensor) -> int:
+def _count_set_apart(zeros: Tensor, size: int) -> int:
     """Dividing by some of `n` zero singular values spoils the derivatives above the `n`th."""
-    count, zeros = _SMALL, (values < torch.finfo(values.dtype).eps ** 0.5).sum(-1)
-    while can_read_values(values) and anywhere((count < zeros) & (zeros <= _MOST_SET_APART)):
+    if not can_read_values(zeros):  # A compiled graph allows just one pass outside these.
+        return min(max(_SMALL, derivative_count()), size - 1)
+    count = _SMALL
+    while anywhere((count < zeros) & (zeros <= _MOST_SET_APART)):
         count += 1
     return count
 
@@ -85,9 +90,27 @@ def _nearly_singular(A: Tensor) -> Tensor:
         scale = torch.where(scale > 0, scale, 1)
         A, log_scale = A / scale, log_scale + scale.log().sum((-2, -1))
     U, values, Vh = torch.linalg.svd(torch.where(A.isfinite(), A.detach(), 0))
-    k = A.shape[-1] - _count_set_apart(values)
+    zeros = (values < torch.finfo(values.dtype).eps ** 0.5).sum(-1)
+    count = _count_set_apart(zeros, A.shape[-1])
+    k = A.shape[-1] - count
     large = values[..., :k].clamp(min=torch.finfo(values.dtype).eps)
     B = U.mH @ (A - A.detach()) @ Vh.mH + torch.cat([large, values[..., k:]], -1).diag_embed()
     P, Q, R, S = B[..., :k, :k], B[..., :k, k:], B[..., k:, :k], B[..., k:, k:]
     size = (log_scale + large.log().sum(-1) + _log_ratio(_pivots(P))).exp()
-    return torch.linalg.det(U @ Vh) * size * _by_cofactors(S - R @ solve(P, Q))
+    result = torch.linalg.det(U @ Vh) * size * _by_cofactors(S - R @ solve(P, Q))
+    if can_read_values(zeros) and anywhere(zeros > count) and not refuses_functions():
+        return result + special("rest_of_det", S[..., 0, 0].real, _MOST_SET_APART + 2)
+    return result
+
+
+def _rest(x: Tensor, n: int) -> Tensor:
+    """Zeros, for a term that is unknown and first shows in the `n`th derivative."""
+    if n == 0:
+        raise NotImplementedError(
+            f"det has no derivative above order {_MOST_SET_APART + 1} at a matrix that is so far "
+            "below full rank; expand it as a polynomial in the entries"
+        )
+    return torch.zeros_like(x)
+
+
+define("rest_of_det", _rest, lambda x, n: special("rest_of_det", x, n - 1))

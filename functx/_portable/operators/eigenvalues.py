@@ -16,12 +16,9 @@ from functx._portable.operators.solves import solve
 from functx._portable.operators.triangles import hermitian_from
 from functx._portable.rules import replaces, widened
 from functx._portable.whole import apply_whole, kept_whole, refuses_functions
-from functx._torch.running import (
-    forward_grad_enabled,
-    in_forward_ad,
-    running_transforms,
-)
+from functx._torch.running import forward_grad_enabled, in_forward_ad, running_transforms
 from functx._torch.watched import can_read_cheaply, may_be_set
+from functx._torch.wrappers import derivatives_of
 
 
 def _over_gaps(P: Tensor, L: Tensor) -> Tensor:
@@ -84,7 +81,7 @@ def _decomposition(func: Any, A: Tensor, triangle: str | None) -> Any:
     """The values and vectors, where `func` gives those or the values alone."""
     A = A if triangle is None else hermitian_from(A, triangle.upper() == "U")
     own = (A,) if triangle is None else (A, triangle)
-    if _is_torch_s_right() and (refuses_functions() or can_read_cheaply(A)):
+    if _is_torch_s_right(A) and (refuses_functions() or can_read_cheaply(A)):
         result = func(*own)
         parts = [result] if isinstance(result, Tensor) else result
         if refuses_functions() or not (A.numel() and may_be_set(repeats(parts[0]))):
@@ -93,11 +90,13 @@ def _decomposition(func: Any, A: Tensor, triangle: str | None) -> Any:
         return apply_whole("_Decomposition", widened(A), triangle)
 
 
-def _is_torch_s_right() -> bool:
+def _is_torch_s_right(A: Tensor) -> bool:
     """Whether torch's own derivatives are, at distinct values."""
     if not (in_forward_ad() and refuses_functions()):
         return not in_forward_ad()
-    if "Jvp" in [t.kind for t in running_transforms() if t.kind in ("Grad", "Jvp")][1:]:
+    passes = ["Grad"] if derivatives_of(A).autograd else []
+    passes += [t.kind for t in running_transforms() if t.kind in ("Grad", "Jvp")]
+    if "Jvp" in passes[1:]:
         raise NotImplementedError(
             "torch's derivatives of a forward derivative of eig and eigh are wrong, and "
             "functionalize refuses the Function that mends them; leave functionalize out"

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from functx._core.modes import full_precision
 from functx._portable.operators.reading import batched
-from functx._portable.operators.shapes import index_copy
 from functx._portable.rules import largest, looks_inside, replaces
 from functx._torch.running import in_forward_ad, in_transform
 
@@ -75,8 +74,3 @@ def _histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Te
     low, high = (torch.full((), end, dtype=x.dtype, device=x.device) for end in (min, max))
     places = torch.where(inside, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
     return places.new_zeros(bins).scatter_add(0, places, inside.long()).to(x.dtype)
-
-
-@replaces(Tensor.index_copy_, when=batched)
-def _index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return input.copy_(index_copy(input, dim, index, source))

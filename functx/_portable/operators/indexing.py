@@ -14,6 +14,7 @@ from functx._core.agreement import agreed
 from functx._core.dtypes import is_integer
 from functx._effects.writes import written_by
 from functx._portable.followers import Follower, follows
+from functx._portable.operators.assignments import places_in, written
 from functx._portable.operators.reading import true_positions
 from functx._portable.rules import always, replaces
 from functx._torch.calls import CallHandler, map_tensors, tensors_in
@@ -123,12 +124,7 @@ def _setitem(x: Tensor, index: Any, value: Any) -> None:
         mask = index.to(x.device).reshape((*index.shape, *[1] * (x.ndim - index.ndim)))
         x.copy_(torch.where(mask, value, x))
         return
-    positions = _getitem(torch.arange(x.numel(), device=x.device).view(x.shape), index)
-    while value.ndim > positions.ndim and len(value) == 1:
-        value = value[0]
-    # Under two `vmap`s, `index_put_` confuses their dims.
-    values = value.expand(positions.shape).flatten()
-    x.copy_(x.flatten().scatter(0, positions.flatten(), values).view(x.shape))
+    x.copy_(written(x, _getitem(places_in(x), index), value))
 
 
 class _Copy(NamedTuple):
@@ -171,16 +167,16 @@ class Views(Follower):
             if copy.id == storage_id(x):
                 yield from (copy.base, *self.bases_of(copy.base))
 
-    def _spread(self, written: int | None, source: _Copy | None) -> None:
+    def _spread(self, storage: int | None, source: _Copy | None) -> None:
         for copy in list(self.copies.values()):
-            if copy is source or written not in (copy.id, storage_id(copy.base)):
+            if copy is source or storage not in (copy.id, storage_id(copy.base)):
                 continue
             if (part := copy.tensor()) is None:
                 raise ValueError(
                     "f writes to x or to x[i] for a batched i, while it holds a view of x[i], "
                     "which is a copy under vmap; keep x[i] in a variable, or clone it"
                 )
-            if written == copy.id:
+            if storage == copy.id:
                 _setitem(copy.base, copy.at, part)
                 self._spread(storage_id(copy.base), copy)
             else:

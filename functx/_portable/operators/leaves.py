@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._portable.rules import always, replaces
+from functx._portable.rules import always, known_to_be_differentiated, replaces
 from functx._torch.calls import map_tensors, tensors_in
 from functx._torch.leaves import may_require_grad, require_grad
 from functx._torch.questions import may_be_differentiated
@@ -43,6 +43,25 @@ def _filled(template: Tensor, data: Any) -> Tensor:
 
 for _make in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor):
     _register(_make)
+
+
+def _converts_a_number(data: Any = None, **named: Any) -> bool:
+    """This is how code that is written for a float converts it, as `windows.kaiser` does."""
+    return isinstance(data, Tensor) and data.ndim == 0 and {"dtype", "device"} <= named.keys()
+
+
+@replaces(torch.tensor, when=known_to_be_differentiated, only=_converts_a_number)
+def _number_as_tensor(*_: Any, **__: Any) -> None:
+    raise TypeError(
+        "torch.tensor reads a differentiated scalar as a Python number, which would lose its "
+        "derivative; call .to(device, dtype) on it, or detach it if it is meant as a constant"
+    )
+
+
+@replaces(torch.sym_float, when=known_to_be_differentiated)
+def _sym_float(x: Tensor) -> Tensor:
+    """`masked.var` passes its correction through it, and then computes with that."""
+    return x
 
 
 def _is_of_innermost_grad(x: Tensor, requires_grad: bool = True) -> bool:

@@ -123,7 +123,7 @@ def _norms_of_slices(x: Tensor, p: float, dim: int) -> Tensor:
     return norm(x, p, others, keepdim=True) if others else x.abs()
 
 
-@differentiates("renorm", when=in_forward_mode)
+@differentiates("renorm", when=moves)
 def _renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     norms = _norms_of_slices(input, p, dim)
     return input * torch.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from functx._portable.operators.reading import batched
+from functx._portable.operators.reading import batched, true_positions
 from functx._portable.rules import (
     Function,
     always,
@@ -42,10 +42,15 @@ def _roll_of_a_scalar(input: Tensor, *_: Any, **__: Any) -> Tensor:
     return input.clone()
 
 
-@replaces("masked_select", when=differentiated, only=lambda input, mask: mask.dtype == torch.bool)
+def _is_by_flags(input: Tensor, mask: Tensor) -> bool:
+    return mask.dtype == torch.bool
+
+
+@replaces("masked_select", when=batched, only=_is_by_flags)
+@replaces("masked_select", when=differentiated, only=_is_by_flags)
 def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
-    input, mask = torch.broadcast_tensors(input, mask)
-    return input[mask]
+    input, mask = torch.broadcast_tensors(*torch.atleast_1d(input, mask))
+    return input[true_positions(mask) if batched([mask]) else mask]
 
 
 def _is_readable(x: Any) -> bool:
@@ -76,17 +81,6 @@ def _index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor
     slices = torch.atleast_1d(input).movedim(dim, -1)
     hit = index.new_zeros(slices.shape[-1]).index_fill(0, index, 1) > 0
     return torch.where(hit, value.to(input), slices).movedim(-1, dim).reshape(input.shape)
-
-
-def _differentiated_at_a_batched_index(tensors: Sequence[Tensor]) -> bool:
-    return batched([x for x in tensors if x.dtype == torch.int64]) and differentiated(tensors)
-
-
-@differentiates("index_copy", when=_differentiated_at_a_batched_index)
-def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """The backward pass fills in place, which a second `vmap` over it cannot run."""
-    slices, new = (torch.atleast_1d(x).movedim(dim, -1) for x in (input, source))
-    return slices.scatter(-1, index.expand_as(new), new).movedim(-1, dim)
 
 
 @surrounds(*_MAX_POOLS, when=beyond_one_reverse_pass)

@@ -26,6 +26,7 @@ class Memory(Generic[_N]):
         self.is_used = False
         self._notes: Any = None
         self._by_watcher: Any = None
+        self._latest: Any = {}  # the notes to which one was last added
 
     def notes(self) -> dict[Tensor, tuple[_N, int]]:
         """Each note that may hold here, with the count of writes at which it was made."""
@@ -39,6 +40,13 @@ class Memory(Generic[_N]):
             self._by_watcher[watcher] = WeakIdKeyDictionary()
         return self._by_watcher[watcher]
 
+    def take_from_block(self, results: list[Tensor]) -> None:
+        """Let the notes on the `results` of the block that has just ended hold outside it."""
+        inside = self._latest
+        for x in results:
+            if x in inside and inside[x][1] == writes_to(x):
+                self.note(x, inside[x][0])
+
     def recall(self, slots: dict[Any, Any]) -> dict[Any, _N]:
         """The notes on those of a call's arguments that have one, by their position or name."""
         found = {}
@@ -51,8 +59,8 @@ class Memory(Generic[_N]):
 
     def note(self, x: Tensor, note: _N) -> None:
         """Remember `note` of `x` as it is now."""
-        self.is_used = True
-        self.notes()[x] = (note, writes_to(x))
+        self.is_used, self._latest = True, self.notes()
+        self._latest[x] = (note, writes_to(x))
 
     def forget(self, x: Tensor) -> None:
         """Drop the note on `x`, if there is one."""

@@ -6,6 +6,7 @@ A power `(k r)ⁿ` gets its term back as `kⁿ Sⁿᐟ²`, from the sum of squar
 function of `r` has a kink, at which torch's convention stands.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from functx._portable.followers import Follower, follows
 from functx._portable.operators.distances import squared_distances
-from functx._portable.operators.norms import MEASURES, listed, power
+from functx._portable.operators.norms import MEASURES, Vectors, listed, power
 from functx._portable.rules import widened
 from functx._portable.special.memory import Memory
 from functx._portable.special.missing import missing, probe_of
@@ -29,12 +30,12 @@ from functx._portable.special.steps import (
     names,
 )
 from functx._torch.calls import CallHandler, map_tensors, tensors_in
-from functx._torch.questions import may_be_differentiated
-from functx._torch.running import in_forward_ad, is_traced
+from functx._torch.questions import anywhere, can_read_values, may_be_differentiated
+from functx._torch.running import in_forward_ad, is_traced, outside_transforms
 from functx._torch.signatures import bind
 from functx._torch.spellings import spellings
 from functx._torch.watched import extremes, may_be_set
-from functx._torch.wrappers import is_recorded
+from functx._torch.wrappers import is_recorded, whole_batch
 
 _CURVATURE = (
     "a second derivative is taken where a norm, distance or absolute value is zero, through a "
@@ -46,6 +47,10 @@ _EVEN = names("bessel_j0 cos cosh i0 modified_bessel_i0 sinc spherical_bessel_j0
 _LINEAR = CASTS | names("add conj neg real rsub sub")
 _JOINS = names("cat concat concatenate hstack stack vstack")
 _PRODUCTS = names("bmm dot einsum inner matmul mm mv outer tensordot vdot linalg_vecdot")
+_LAYERS = _PRODUCTS | names("""
+    addmm addmv avg_pool1d avg_pool2d avg_pool3d baddbmm conv1d conv2d conv3d cumsum diag diag_embed
+    index_add linear pad rmatmul scatter_add trace
+""")
 _ROOTS = [func for name in ("abs", "absolute", "sqrt") for func in spellings(name)]
 _STARTS = dict.fromkeys([*MEASURES, *_ROOTS, Tensor.__abs__, torch.cdist, *spellings("cdist")])
 
@@ -80,6 +85,7 @@ class Vanishing(Follower):
 
     def __init__(self) -> None:
         self.kinks: Memory[_Kink] = Memory()
+        self._zeros: list[Tensor] = []  # for each norm, whether it has one
 
     @staticmethod
     def starts_at(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -89,6 +95,11 @@ class Vanishing(Follower):
     def is_idle(self) -> bool:
         """If it had no zero."""
         return not self.kinks.is_used
+
+    def is_among(self, tensors: Callable[[], list[Any]]) -> bool:
+        """Whether any of `tensors()` is a function of a norm that really is zero."""
+        found = self.kinks.notes() and self.kinks.recall(dict(enumerate(tensors())))
+        return bool(found) and any(map(anywhere, self._zeros))
 
     def run(
         self, proceed: CallHandler, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -100,10 +111,18 @@ class Vanishing(Follower):
             call = call._replace(slots=map_tensors(torch.clone, call.slots))
         result = proceed(func, args, kwargs)
         y = args[0] if call.name == "setitem" else result
+        if known and isinstance(y, tuple | list):  # as from `unbind` or `sort`
+            for part in [x for x in y if is_floating(x) and may_be_differentiated(x)]:
+                if (kink := _through_layer(proceed, call, known, part)) is not None:
+                    self.kinks.note(part, kink)
         if not (known or func in _STARTS or call.name in _JOINS) or not is_floating(y):
             return result
         if func in _STARTS and not (known and call.is_step(y)):
             mended, kink = _norm(call, args, kwargs, y) if _may_vanish(y) else (y, None)
+            if kink is not None and can_read_values(y):
+                self._zeros.append(_is_any_zero(y))
+            if known and func in MEASURES:
+                mended = _of_norms(proceed, call, args, kwargs, known, mended)
         elif not may_be_differentiated(y) or y is call.slots[call.first]:
             return result
         elif call.name in _JOINS:
@@ -130,6 +149,35 @@ def _may_vanish(r: Tensor) -> bool:
     return not (found is not None and found[0] > 0) and may_be_differentiated(r)
 
 
+def _is_any_zero(r: Tensor) -> Tensor:
+    every = whole_batch(r)
+    with outside_transforms():
+        return (every == 0).any()
+
+
+def _vectors(call: Call, args: Any, kwargs: Any) -> Vectors | None:
+    """What one of the `MEASURES` takes the norms of, unless it is another kind of norm."""
+    rule, vectors = MEASURES[call.func]
+    args, kwargs = bind(rule.signature, args, kwargs)
+    if rule.only is not None and not rule.only(*args, **kwargs):
+        return None
+    return vectors(*args, **{name: x for name, x in kwargs.items() if name != "dtype"})
+
+
+def _of_norms(
+    proceed: CallHandler, call: Call, args: Any, kwargs: Any, known: dict[Any, _Kink], y: Tensor
+) -> Tensor:
+    """The norm `y` of other norms, which squares them."""
+    found = _vectors(call, args, kwargs)
+    if found is None or found.p != 2 or call.name == "pdist":
+        return y
+    for kink in known.values():
+        if kink.probe is not None:
+            probe = torch.where(found.x == 0, kink.probe, 0)
+            y = _added(proceed, call, y, missing(_CURVATURE, probe, probe).sum())
+    return y
+
+
 def _norm(call: Call, args: Any, kwargs: Any, r: Tensor) -> tuple[Tensor, _Kink | None]:
     """The result `r` of a norm, with derivatives that are finite at its zeros, and its kink."""
     at, x = r == 0, call.slots[call.first]
@@ -149,12 +197,11 @@ def _norm(call: Call, args: Any, kwargs: Any, r: Tensor) -> tuple[Tensor, _Kink 
         total = squared_distances(x1, x2)
         probe = probe_of(x1, [-1]).unsqueeze(-1) - probe_of(x2, [-1]).unsqueeze(-2)
     else:
-        rule, vectors = MEASURES[call.func]
-        args, kwargs = bind(rule.signature, args, kwargs)
-        if rule.only is not None and not rule.only(*args, **kwargs):
+        if (found := _vectors(call, args, kwargs)) is None:
             return r, None
-        x, p, dim = vectors(*args, **{name: x for name, x in kwargs.items() if name != "dtype"})
-        if 1 < p < float("inf") and not rule.when(tensors_in(args)):
+        (x, p, dim), rule = found, MEASURES[call.func][0]
+        if 1 < p < float("inf") and not rule.when(tensors_in(args, kwargs)):
+            args, kwargs = bind(rule.signature, args, kwargs)
             r = rule.run(call.func, *args, **kwargs)  # torch's second derivative is 0 / 0.
         if not (p > 0 and p % 2 == 0):
             return r, None
@@ -183,7 +230,7 @@ def _after(
         if call.name in _PRODUCTS and len(probes) > 1 and not is_curved:
             terms = [missing(_CURVATURE, probe, probe).sum() for probe in probes.values()]
             return _added(proceed, call, y, sum(terms[1:], terms[0])), None
-        return y, None
+        return y, _through_layer(proceed, call, known, y)
     if call.name in CASTS:
         return y, first
     if call.name in BY_MASK or call.name in BY_VALUE:
@@ -206,6 +253,28 @@ def _after(
                 probe = torch.where(x != 0, probe, 0)  # a mask
     kink = _Kink(probe, raised, is_curved or not (is_scaled or call.name in _LINEAR))
     return y, kink if call.is_step(y) else None
+
+
+def _through_layer(
+    proceed: CallHandler, call: Call, known: dict[Any, _Kink], y: Tensor
+) -> _Kink | None:
+    """The kink after any other call. Only at an entry of zero can a later square cancel its slope.
+
+    A trace cannot see whether there is one, and goes on as long as all steps are linear.
+    """
+    probes = {key: kink.probe for key, kink in known.items() if kink.probe is not None}
+    is_curved = any(kink.is_curved for kink in known.values())
+    if not probes or not (anywhere(y == 0) if can_read_values(y) else not is_curved):
+        return None
+    if call.name in _LAYERS:
+        slots = map_tensors(Tensor.detach, call.slots)
+        slots.update({key: slots[key] + x.to(slots[key].dtype) for key, x in probes.items()})
+        moved = call.again(proceed, slots)
+        probe = probe_of(moved, [])
+    else:
+        each = [probe_of(x.flatten(), [0]) for x in probes.values()]
+        probe = sum(each[1:], each[0])
+    return _Kink(torch.where(y == 0, probe, 0), None, is_curved or call.name not in _LAYERS)
 
 
 def _lost_factors(call: Call, probes: dict[Any, Tensor], is_curved: bool) -> list[Tensor]:

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import functx
 from functx import transformable
+from tests.paths import only_fast_paths, slow_paths
 from tests.portable.special.comparing import T, assert_true, compiled, moving, run
 
 A, SCALE = T([[0.3, -1.0], [0.5, 2.0], [0.3, -1.0]]), T(1.5)
@@ -96,6 +97,55 @@ def test_a_squared_norm_compiled_and_sparse():
     assert_close(hessian(functx.checkpoint(f))(zero), wanted)
 
 
+def closing_over(v):
+    r = v.norm()
+    return functx.checkpoint(lambda scale: scale * r**2)(T(1.0))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda v: functx.checkpoint(torch.square)(v.norm()),
+        lambda v: functx.checkpoint(torch.norm)(v) ** 2,
+        lambda v: functx.checkpoint(functx.checkpoint(torch.norm))(v) ** 2,
+        closing_over,
+    ],
+)
+def test_a_zero_norm_at_the_edge_of_a_checkpoint(f):
+    for stack in ("aa", "rr", "fr"):
+        with slow_paths() as reasons:
+            assert_close(run(stack, transformable(f)), 2 * torch.eye(2, dtype=torch.float64))
+        assert any("a norm that is zero" in reason for reason in reasons)
+    with only_fast_paths():
+        assert_close(grad(transformable(f))(T([1.0, 2.0])), T([2.0, 4.0]))
+
+
+def broken(v):
+    r = v.norm()
+    torch._dynamo.graph_break()
+    return r**2
+
+
+@pytest.mark.parametrize("f", [broken, lambda v: (abs(v) ** 2).sum()])
+def test_what_the_compiler_hides_runs_eagerly(f):
+    torch.compiler.reset()
+    got = torch.compile(hessian(transformable(f)), backend="aot_eager")(T([0.0, 0.0]))
+    assert_close(got, 2 * torch.eye(2, dtype=torch.float64))
+
+
+def test_a_layer_on_masked_pairs_and_on_self_pairs():
+    def plain(a, b):
+        s = (a[:, None] - b).square().sum(-1)
+        return torch.where(kept, torch.where(kept, s, 1).sqrt().mul(2).cos(), 0) + (a - a).sum()
+
+    def f(a, b):
+        features = [(distances(a, x)[..., None] @ T([2.0])).cos() for x in (b, a)]
+        return torch.where(kept, features[0], 0) + features[1].diagonal().sum() - 3
+
+    kept = distances(A, B) > 0
+    assert_true(f, plain, A, B, stacks=["aa", "rr"])
+
+
 def matern(r):
     return (1 + r) * torch.exp(-r)
 
@@ -113,6 +163,10 @@ CURVED = {
     "square of tanh": lambda a, b: distances(a, b).tanh() ** 2,
     "dot": lambda a, b: (r := distances(a, b)[0]) @ r,
     "stack": lambda a, b: torch.stack([distances(a, b)] * 2) ** 2,
+    "square of a layer": lambda a, b: F.linear(distances(a, b)[..., None], b[:2, :1].detach()) ** 2,
+    "Fourier features": lambda a, b: (distances(a, b)[..., None] @ T([[1.0, 2.0]])).cos(),
+    "square of a sorted": lambda a, b: distances(a, b).flatten().sort().values ** 2,
+    "norm of norms": lambda a, b: distances(a, b).norm(),
     "mse": lambda a, b: F.mse_loss(distances(a, b), torch.zeros(3, 3, dtype=a.dtype)),
 }
 

@@ -84,14 +84,19 @@ class Snapshot:
         pairs = [(self._contents[key], now) for key, now in present.contents.items()]
         return bool(self.generators) or not all(_same(_found(*pair), pair[1]) for pair in pairs)
 
+    def restore(self, present: "Present | None" = None) -> None:
+        """Have everything be as it was."""
+        for key, place in self._places.items():
+            now = _read(place) if present is None else present.contents[key]
+            _write(place, _found(self._contents[key], now))
+        if self.generators:
+            self.generators.rewind()
+
     @contextmanager
     def rewound(self, present: "Present") -> Iterator[None]:
         """Have everything be as it was inside the block, and as in `present` after it."""
         try:
-            for key, place in self._places.items():
-                _write(place, _found(self._contents[key], present.contents[key]))
-            if self.generators:
-                self.generators.rewind()
+            self.restore(present)
             yield
         finally:
             for key, place in self._places.items():

@@ -1,13 +1,14 @@
-"""`clipped_grad` against the loop that a user writes first, where fixed costs rule."""
+"""Tiny language models against what a user writes first, where fixed costs rule."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
+from torch.func import functional_call, grad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.harness import Work, case
-from functx import clipped_grad, params_of
+from functx import clipped_grad, params_of, transformable
 
 LOOP = "a loop of `autograd.grad`"
 SIZE = "2 layers of width 64, 8×16 tokens"
@@ -74,3 +75,33 @@ def tiny_input_requires_grad(_: int) -> Work:
 @case(f"`clipped_grad` of a loss that calls `.item()`: Llama of {SIZE}", target=0.9, scales=(1,))
 def tiny_one_at_a_time(_: int) -> Work:
     return against_the_loop(tiny("llama", **HEADS), reads_a_float=True)
+
+
+def second_order(model: nn.Module) -> Work:
+    ids, params = torch.randint(500, (8, 16)), params_of(model)
+    weights = [model.get_parameter(name) for name in params]
+
+    def loss(params: dict) -> Tensor:
+        return functional_call(model, params, ids, {"labels": ids}).loss
+
+    def penalty(params: dict) -> Tensor:
+        return sum(g.square().sum() for g in grad(transformable(loss))(params).values())
+
+    def by_autograd() -> list[Tensor]:
+        with sdpa_kernel(SDPBackend.MATH):
+            loss = model(input_ids=ids, labels=ids).loss
+        slopes = torch.autograd.grad(loss, weights, create_graph=True)
+        return list(torch.autograd.grad(sum(g.square().sum() for g in slopes), weights))
+
+    rival = "`create_graph=True` with math attention"
+    return Work(lambda: [*grad(penalty)(params).values()], {rival: by_autograd})
+
+
+@case(f"`grad(grad(...))` through `transformable`: Llama of {SIZE}", target=0.8, scales=(1,))
+def tiny_second_order_llama(_: int) -> Work:
+    return second_order(tiny("llama", **HEADS))
+
+
+@case("The same: GPT-2", target=0.8, scales=(1,))
+def tiny_second_order_gpt2(_: int) -> Work:
+    return second_order(tiny("gpt2", num_attention_heads=4, max_position_embeddings=16))

@@ -54,16 +54,22 @@ def flatten(tree: Tree) -> Flat:
         return Flat([tree], 0)
     if type(tree) is list and all(isinstance(x, Tensor) for x in tree):  # as arguments often are
         return Flat(list(tree), list(range(len(tree))))
+    if type(tree) is dict and all(isinstance(x, Tensor) for x in tree.values()):  # and parameters
+        return Flat(list(tree.values()), {key: at for at, key in enumerate(tree)})
     leaves: list[Any] = []
-    return Flat(leaves, _strip(tree, leaves))
+    return Flat(leaves, None if tree is None else _strip(tree, leaves))
 
 
 def unflatten(skeleton: Skeleton, leaves: Sequence[Any]) -> Tree:
     """The inverse of `flatten`."""
     if isinstance(skeleton, int):
         return leaves[skeleton]
+    if skeleton is None:
+        return None
     if type(skeleton) is list:
         return [unflatten(child, leaves) for child in skeleton]
+    if type(skeleton) is dict:
+        return {key: unflatten(child, leaves) for key, child in skeleton.items()}
 
     def fill(node: Any) -> Any:
         if isinstance(node, Registered):

@@ -67,6 +67,8 @@ def _of_library(module: str, kinds: tuple[type, ...]) -> list[Any]:
 
 
 def _state_of(x: Any) -> Any:
+    if type(x) is random.Random:
+        return _state_while(x, (_memory_of(x), x.gauss_next))  # type: ignore[attr-defined]
     if isinstance(x, random.Random):
         return x.getstate()
     if not hasattr(x, "get_state"):
@@ -77,10 +79,10 @@ def _state_of(x: Any) -> Any:
     return x.get_state(legacy=False)
 
 
-@lru_cache(maxsize=1)
-def _state_while(x: Any, memory: bytes) -> Any:
-    """NumPy takes 40 µs to copy this state, which lies wholly in two objects' own `memory`."""
-    return x.get_state(legacy=False)
+@lru_cache(maxsize=2)
+def _state_while(x: Any, memory: Any) -> Any:
+    """Copying these states takes 10 to 40 µs, and each lies wholly in its objects' own `memory`."""
+    return x.getstate() if isinstance(x, random.Random) else x.get_state(legacy=False)
 
 
 def _memory_of(x: Any) -> bytes:

@@ -23,7 +23,7 @@ from functx._per_sample.factoring.kernels import KernelWatcher, casting_afresh
 from functx._per_sample.factoring.passes import Passes
 from functx._per_sample.jacobian.blocks import from_tensors
 from functx._per_sample.jacobian.sample_jacobian import SampleJacobian
-from functx._vmap import Carried, Piece, Randomness, Rows, Schedule, joined, order_of
+from functx._vmap import Carried, Piece, Randomness, Rows, Schedule, Setbacks, joined, order_of
 
 
 class Linearized(NamedTuple):
@@ -127,12 +127,10 @@ def eagerly(
         problem = Problem(request, params)
         device, reached = problem.device if problem.has_values else None, reachable(request[1:3])
         watcher = KernelWatcher(Randomness(request.randomness, device, reached), problem)
-        schedule, passes = (
-            Schedule(request.name, watcher, Carried(reached)),
-            Passes(problem, watcher),
-        )
-        if watcher.is_plain and request.reasons_to_loop:
-            schedule.loop(request.reasons_to_loop[0])
+        schedule = Schedule(request.name, watcher, Carried(reached), request.setbacks)
+        passes = Passes(problem, watcher)
+        if watcher.is_plain and request.setbacks.lasting:
+            schedule.loop(request.setbacks.lasting)
 
         def pieces(batch: Batch, chunk: slice) -> Iterable[Piece]:
             batches[:] = batches or [batch]
@@ -158,7 +156,7 @@ def eagerly(
 
 def _rehearsal(fields: tuple[Any, ...], params: Tree, batch: Batch) -> None:
     """An eager call on a few samples, for its checks. `fields` are those of a `Request`."""
-    request = Request(*fields)._replace(is_rehearsal=True, progress=False, reasons_to_loop=[])
+    request = Request(*fields)._replace(is_rehearsal=True, progress=False, setbacks=Setbacks())
     with torch.no_grad():
         eagerly(request, params, lambda sweep: sweep.map(id, batch.part(slice(4))))
 

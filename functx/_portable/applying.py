@@ -21,6 +21,8 @@ from functx._torch.operators import OPERATOR_TYPES
 from functx._torch.running import in_transform
 from functx._torch.signatures import bind
 
+_OPTIONS = {int, float, bool, str, type(None), torch.dtype, torch.device}
+
 
 def apply_rules(
     mode: TorchFunctionMode, mend: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -58,14 +60,19 @@ def apply_rules(
     return func(*args, **kwargs)
 
 
-def is_ordinary(func: Any, args: tuple[Any, ...]) -> bool:
-    """True if no rule and no follower starts at this uncompiled call, which has no keywords.
+def is_ordinary(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """True if no rule or follower starts at this uncompiled call, and no keyword makes it write.
 
     It runs for every call, and spares most of them five Python frames.
     """
     always, sparse, cast, places = _interest_in(func)
     if always:
         return func is Tensor.__getitem__ and not tensors_in(args[1])
+    for x in kwargs.values():
+        if type(x) not in _OPTIONS:
+            return False
+    if kwargs.get("inplace"):
+        return False
     if sparse:
         for x in args:
             if isinstance(x, Tensor) and x.layout is not torch.strided:

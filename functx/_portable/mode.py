@@ -115,8 +115,8 @@ class PortableKernels(TorchFunctionMode):
                 func, args = torch.pow, args[::-1]
             elif func is Tensor.__pow__ or func is Tensor.__ipow__:
                 func = Tensor.pow if func is Tensor.__pow__ else Tensor.pow_
-        elif not (kwargs or self.followers) and is_ordinary(func, args):
-            return func(*args)
+        elif not self.followers and is_ordinary(func, args, kwargs):
+            return func(*args, **kwargs)
         if not ((self.followers or func in FOLLOWERS) and self._may_follow()):
             return apply_rules(self, transformable, func, args, kwargs)
         started = []

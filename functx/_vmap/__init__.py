@@ -5,6 +5,7 @@ from functx._vmap.interruption import Interruption
 from functx._vmap.pieces import Piece, Rows, Task, count_of, joined, order_of, together
 from functx._vmap.randomness import Randomness, check_randomness
 from functx._vmap.schedule import Schedule
+from functx._vmap.setbacks import Setbacks
 from functx._vmap.transform import vmap
 from functx._vmap.watcher import Watcher
 
@@ -15,6 +16,7 @@ __all__ = [
     "Randomness",
     "Rows",
     "Schedule",
+    "Setbacks",
     "Task",
     "Watcher",
     "check_randomness",

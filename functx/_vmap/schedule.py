@@ -24,6 +24,7 @@ from functx._vmap.branches import Branches, Group
 from functx._vmap.carried import Carried
 from functx._vmap.interruption import Interruption
 from functx._vmap.pieces import Piece, Task, count_of, listed, taken, together
+from functx._vmap.setbacks import Setbacks
 from functx._vmap.watcher import Watcher
 
 _NO_STATE = "pass each sample its value as an argument, or use scan"
@@ -38,8 +39,9 @@ class Schedule:
         notes: What to warn of, once the call has succeeded.
     """
 
-    def __init__(self, name: str, watcher: Watcher, carried: Carried) -> None:
-        self.carried, self._has_batched = carried, False
+    def __init__(self, name: str, watcher: Watcher, carried: Carried, setbacks: Setbacks) -> None:
+        self.carried, self.setbacks, self._has_batched = carried, setbacks, False
+        self._failure: str | None = None
         self.name, self.watcher, self.randomness = name, watcher, watcher.randomness
         self.loops_because: str | None = None
         self.notes: list[str] = []
@@ -48,10 +50,14 @@ class Schedule:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The context for all runs. After an error, the state is as the call found it."""
+        if skipped := self.setbacks.reason_to_skip():
+            self.loop(skipped, warns=True)
         try:
             # A compiled submodule would hide its operations.
             with eager_stance(), before_each_module(self.watcher.before_module):
                 yield
+            if not skipped:
+                self.setbacks.note(None if self._has_batched else self._failure)
         except BaseException:
             self.watcher.state.journal.undo()
             self.carried.found.undo()
@@ -187,7 +193,8 @@ class Schedule:
             self.loop(stop.loop_because)
         elif (error := stop.failure) is not None:
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            self.loop(f"f fails under vmap{where_raised(stop)} with {cause}", warns=True)
+            self._failure = f"f fails under vmap{where_raised(stop)} with {cause}"
+            self.loop(self._failure, warns=True)
 
     def _alone(
         self, task: Task, sample: list[Tensor], path: tuple[bool, ...], count: int

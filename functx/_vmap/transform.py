@@ -21,6 +21,7 @@ from functx._vmap.inputs import InputWatcher, write_back
 from functx._vmap.pieces import Piece, count_of, order_of
 from functx._vmap.randomness import Randomness, check_randomness
 from functx._vmap.schedule import Schedule
+from functx._vmap.setbacks import Setbacks
 
 
 def vmap(
@@ -66,6 +67,7 @@ def vmap(
     check_callable(f, "vmap")
     check_randomness(randomness)
     options = _Options(in_dims, out_dims, randomness, check_chunk_size(chunk_size), progress)
+    setbacks = Setbacks()
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() and not progress:
@@ -74,7 +76,7 @@ def vmap(
             for at_once in [_at_once(f, options)]:
                 result = at_once(*args, **kwargs)
             return result
-        return warned(*uncompiled(_mapped)(f, options, args, kwargs))
+        return warned(*uncompiled(_mapped)(f, options, setbacks, args, kwargs))
 
     return named_after(f, mapped)
 
@@ -101,7 +103,11 @@ def _at_once(f: Callable[..., Any], options: _Options) -> Callable[..., Any]:
 
 
 def _mapped(
-    f: Callable[..., Any], options: _Options, args: tuple[Any, ...], kwargs: dict[str, Any]
+    f: Callable[..., Any],
+    options: _Options,
+    setbacks: Setbacks,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> tuple[Any, list[str]]:
     """The result of a call, and what to warn of."""
     arguments = Arguments(args, options.in_dims)
@@ -114,7 +120,7 @@ def _mapped(
     randomness = Randomness(options.randomness, device if has_values else None, reached)
     watcher = InputWatcher(randomness, arguments, kwargs)
     carried = Carried(reached, [*args, *kwargs.values()])
-    schedule, first_node = Schedule("vmap", watcher, carried), nodes_so_far()
+    schedule, first_node = Schedule("vmap", watcher, carried, setbacks), nodes_so_far()
 
     def task(sample: list[Tensor]) -> tuple[list[Tensor], Any]:
         forms = []

@@ -67,18 +67,22 @@ class Watcher(PortableKernels):
     ) -> Any:
         if func in _LOOKS or is_dynamo_compiling():  # The first `torch.cond` loads the compiler.
             return func(*args, **kwargs or {})
-        is_special = kwargs or self.followers or _is_special(func) or self.sees_all()
-        is_special = is_special or not is_ordinary(func, args)
         kwargs = kwargs or {}
+        is_special = self.followers or _is_special(func, self.branches is None) or self.sees_all()
+        is_special = is_special or not is_ordinary(func, args, kwargs)
         if not self.is_on:
             return self.run(func, types, args, kwargs)
         try:
-            result = self._special(func, types, args, kwargs) if is_special else func(*args)
+            result = (
+                self._special(func, types, args, kwargs) if is_special else func(*args, **kwargs)
+            )
         except Exception as error:
             if self.branches is None or isinstance(error, _NOT_OF_VMAP):
                 raise
             result = self._recovered(error, func, args, kwargs)
-        if self.branches and type(result) is Tensor and is_batched_at(result, self.state.level):
+        if type(result) is Tensor and (  # Either shows that the run has made it.
+            is_batched_at(result, self.state.level) if self.branches else result.grad_fn
+        ):
             return result
         return self._noted(result, func, args, kwargs)
 
@@ -125,6 +129,10 @@ class Watcher(PortableKernels):
         if is_fresh(result, args, kwargs):
             state.made[storage_id(result)] = maker = func and (func, result.dtype)
             return self.batched(result) if maker in self._batched_makers else result
+        source = args[0] if self.branches is None and args else None
+        is_alias = isinstance(source, Tensor) and storage_id(source) == storage_id(result)
+        if is_alias and state.has_made(args[0]):  # as after `detach`, which hides the graph
+            state.made[storage_id(result)] = None
         return result
 
     def _recovered(self, error: Exception, func: Any, args: Any, kwargs: Any) -> Any:
@@ -259,9 +267,9 @@ def _method_for(func: Any) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _is_special(func: Any) -> bool:
-    """Whether a call of `func` needs more than its rules, even with only positional arguments."""
-    if func in _PRODUCTS or _method_for(func):
+def _is_special(func: Any, is_alone: bool) -> bool:
+    """Whether a call of `func` needs more than its rules, whatever its arguments."""
+    if (func in _PRODUCTS and not is_alone) or _method_for(func):
         return True
     return getattr(func, "__name__", "") in ("poisson", "binomial")  # These take a generator.
 

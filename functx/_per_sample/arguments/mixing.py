@@ -21,7 +21,7 @@ from functx._per_sample.arguments.problem import Problem
 from functx._torch.calls import Calls
 from functx._torch.questions import anywhere
 from functx._torch.settings import ignoring_warning
-from functx._vmap import Carried, Randomness, Schedule, Watcher
+from functx._vmap import Carried, Randomness, Schedule, Setbacks, Watcher
 
 _READS = {Tensor.__bool__, Tensor.__int__, Tensor.__index__}
 _NO_GRAPH = "None of the inputs have requires_grad"  # which torch's checkpoint warns of
@@ -41,7 +41,11 @@ def refuse_mixing(problem: Problem, batch: Batch, foreign: Generators, reached: 
     randomness = Randomness("same" if draws else "error", problem.device, reached)
     watcher, carried = Watcher(randomness), Carried(reached)
     try:
-        with Schedule("", watcher, carried).running(), torch.no_grad(), ignoring_warning(_NO_GRAPH):
+        with (
+            Schedule("", watcher, carried, Setbacks()).running(),
+            torch.no_grad(),
+            ignoring_warning(_NO_GRAPH),
+        ):
             runs = [_run(problem, batch.part([n, 0, n]), watcher, carried) for n in (other, 0)]
     except (torch.OutOfMemoryError, MemoryError):
         raise

@@ -68,7 +68,7 @@ class Problem:
                 result = request.f(params, *args, **named)
         output, aux = kept(request, result, mask)
         if batched:
-            output, aux = pytree.tree_map(modules.without_batch_dim, (output, aux))
+            output, aux = [pytree.tree_map(modules.without_batch_dim, x) for x in (output, aux)]
         return masked(request, output, aux, mask)
 
     def smallest(self, count: int) -> int:

@@ -9,7 +9,7 @@ from functx._core.checks import check_callable
 from functx._core.chunking import check_chunk_size
 from functx._masked import Mask, check_mask
 from functx._per_sample.arguments import modules
-from functx._vmap import check_randomness
+from functx._vmap import Setbacks, check_randomness
 
 
 class Request(NamedTuple):
@@ -27,7 +27,7 @@ class Request(NamedTuple):
     reduces: bool = False  # whether the result is much smaller than the Jacobian
     repeats: bool = False  # whether a sample may be differentiated more than once
     is_rehearsal: bool = False  # whether to leave the state as it was
-    reasons_to_loop: Any = None  # a list of those that earlier calls found in the model itself
+    setbacks: Any = None  # of earlier calls
 
     def checked(self) -> "Request":
         """The request, unless an argument is bad."""
@@ -37,4 +37,4 @@ class Request(NamedTuple):
             check_mask(self.mask)
         if isinstance(self.f, nn.Module):
             modules.check_batch_first(self.f)
-        return self._replace(chunk_size=check_chunk_size(self.chunk_size), reasons_to_loop=[])
+        return self._replace(chunk_size=check_chunk_size(self.chunk_size), setbacks=Setbacks())

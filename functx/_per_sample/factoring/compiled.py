@@ -44,7 +44,7 @@ class CompiledPasses:
         if self.has_written:
             raise ValueError(_CHANGES_STATE)
         if self._last == (0, 0):
-            call, fields = self.rehearsal, tuple(self.problem.request)
+            call, fields = self.rehearsal, tuple(self.problem.request._replace(setbacks=None))
             params = pytree.unflatten(self.problem.params.skeleton, self.problem.params.leaves)
             rehearse(lambda: call(fields, params, batch), free=None)
         before, count = self._buffers(), chunk.stop - chunk.start

@@ -31,9 +31,9 @@ _LARGE_EXPERTS = 2**19  # entries of their weights
 
 def _is_large(x: Any) -> bool:
     """Whether `x` is a large batch on the CPU, with no graph under its wrappers."""
-    if not (type(x) is Tensor and x.is_cpu and is_batched(x)):
+    if type(x) is not Tensor or (plain := debug_unwrap(x)).numel() < _LARGE:
         return False
-    return debug_unwrap(x).numel() >= _LARGE and not debug_unwrap(x).requires_grad
+    return x.is_cpu and is_batched(x) and not plain.requires_grad
 
 
 def _have_one_type(x: Tensor, *others: Tensor) -> bool:
@@ -135,7 +135,7 @@ class KernelWatcher(Watcher):
 
     def loop(self, reason: str) -> Interruption:
         """What to raise if the samples of this model had better run one at a time, from now on."""
-        self.problem.request.reasons_to_loop[:] = [reason]
+        self.problem.request.setbacks.lasting = reason
         return Interruption(self, loop_because=reason)
 
     def on_autograd(self, func: Any, args: Any, kwargs: Any) -> None:

@@ -9,8 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from functx._core.guards import checked
 from functx._portable.whole import apply_whole, kept_whole, refuses_functions
 from functx._torch.functions import without_own_tangent
-from functx._torch.running import forward_grad_enabled
-from functx._torch.wrappers import is_legacy_batched
+from functx._torch.running import derivative_count, forward_grad_enabled
+from functx._torch.wrappers import derivatives_of, is_legacy_batched
 
 
 @kept_whole
@@ -66,8 +66,15 @@ def missing(message: str, *factors: Tensor) -> Tensor:
         return needed.to(factors[0].dtype)
     factors = tuple(torch.broadcast_tensors(*factors))
     if refuses_functions():
+        refuse_ahead(message, factors[0], len(factors))
         return torch.zeros_like(factors[0])
     return apply_whole("_Missing", message, *[x.to(factors[0].dtype) for x in factors])
+
+
+def refuse_ahead(message: str, x: Tensor, order: int) -> None:
+    """Under `functionalize` no Function can wait to see if a derivative of that order needs `x`."""
+    if derivatives_of(x).autograd or derivative_count() >= order:
+        raise ValueError(f"under functionalize, it cannot be ruled out that {message}")
 
 
 def probe_of(x: Tensor, dims: list[int]) -> Tensor:

@@ -14,11 +14,11 @@ from torch import Tensor
 from functx._portable.followers import Follower, follows
 from functx._portable.operators.eigenvalues import repeats
 from functx._portable.special.memory import Memory
-from functx._portable.special.missing import missing, odd_weights, probe_of
+from functx._portable.special.missing import missing, odd_weights, probe_of, refuse_ahead
 from functx._portable.special.steps import MOVES, Call, call_of, is_floating
 from functx._portable.whole import apply_whole, kept_whole, refuses_functions
 from functx._torch.calls import CallHandler
-from functx._torch.questions import may_be_differentiated
+from functx._torch.questions import anywhere, can_read_values, may_be_differentiated
 from functx._torch.running import in_forward_ad
 from functx._torch.spellings import spellings
 from functx._torch.watched import may_be_set
@@ -106,7 +106,7 @@ class Repeated(Follower):
         known, result = self.probes.recall(call.slots), proceed(func, args, kwargs)
         if (func in _FUNCTIONS or _is_nuclear(call)) and "out" not in kwargs:
             A = call.slots[call.first]
-            if refuses_functions() or not (is_floating(A) and may_be_differentiated(A)):
+            if not (is_floating(A) and may_be_differentiated(A)):
                 return result
             if func in _FUNCTIONS:
                 return self._guarded(call.name, A, result)
@@ -128,6 +128,10 @@ class Repeated(Follower):
         at = 1 if name.endswith("svd") else 0
         values = parts[at]
         if not may_be_set(own := repeats(values)):
+            return result
+        if refuses_functions():
+            if not can_read_values(own) or anywhere(own):
+                refuse_ahead(*((_VECTORS, A, 1) if len(parts) > 1 else (_VALUES, A, 2)))
             return result
         entries = A.flatten(-2)  # The compiler fails on `mul` under two forward passes.
         probe = probe_of(entries @ odd_weights(entries), []).to(A.real.dtype)

@@ -29,6 +29,7 @@ from functx._portable.special.steps import (
     is_floating,
     names,
 )
+from functx._portable.whole import refuses_functions
 from functx._torch.calls import CallHandler, map_tensors, tensors_in
 from functx._torch.questions import anywhere, can_read_values, may_be_differentiated
 from functx._torch.running import in_forward_ad, is_traced, outside_transforms
@@ -145,6 +146,8 @@ class Vanishing(Follower):
 
 
 def _may_vanish(r: Tensor) -> bool:
+    if refuses_functions() and can_read_values(r) and not anywhere(r == 0):
+        return False
     found = extremes(r)
     return not (found is not None and found[0] > 0) and may_be_differentiated(r)
 

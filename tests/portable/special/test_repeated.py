@@ -113,3 +113,14 @@ def test_one_triangle_and_a_complex_matrix():
     A = (DIAGONAL + TURN / 9).requires_grad_()
     assert torch.autograd.gradcheck(transformable(f), A, check_forward_ad=True)
     assert_close(jacrev(hessian(transformable(f)))(A), jacrev(jacrev(grad(transformable(f))))(A))
+
+
+def test_under_functionalize_it_raises_ahead():
+    def root(A):
+        values, vectors = torch.linalg.eigh(A)
+        return (vectors * values.sqrt() @ vectors.mT).sum()
+
+    f, distinct = torch.func.functionalize(transformable(root)), T([1.0, 3, 2]).diag()
+    assert_close(grad(f)(distinct), grad(transformable(root))(distinct))
+    with pytest.raises(ValueError, match=r"under functionalize.*values repeat"):
+        grad(f)(T([1.0, 1, 2]).diag())

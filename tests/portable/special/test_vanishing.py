@@ -265,3 +265,11 @@ def test_a_power_whose_exponent_moves():
     assert_true(torch.pow, lambda x, n: (n * x.log()).exp(), x, n, stacks=["rr", "fr", "rfr"])
     zero = torch.zeros(3, dtype=x.dtype)
     assert_true(lambda n: zero**n, lambda n: 0 * n, x, stacks=["rr", "rf"])
+
+
+def test_under_functionalize_it_raises_ahead():
+    f = torch.func.functionalize(transformable(lambda v: matern(v.norm())))
+    assert_close(grad(f)(T([0.0, 0.0])), T([0.0, 0.0]))
+    assert_close(run("rr", lambda v: f(v + 1)), run("aa", lambda v: matern((v + 1).norm())))
+    with pytest.raises(ValueError, match=r"under functionalize.*Matérn"):
+        run("rr", f)

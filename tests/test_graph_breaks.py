@@ -36,3 +36,22 @@ def test_equals_the_eager_call(name):
     torch.compiler.reset()
     x = X.clone().requires_grad_()
     assert_close(torch.compile(CALLS[name], backend="aot_eager")(x), CALLS[name](x))
+
+
+@pytest.mark.parametrize("transform", [fx.transformable, fx.vmap])
+def test_one_function_s_break_leaves_others_compiled(transform):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def broken(x):
+        torch._dynamo.graph_break()
+        return x.sin()
+
+    torch.compiler.reset()
+    torch.compile(transform(broken), backend=backend)(torch.ones(2))
+    for _ in range(2):
+        torch.compile(transform(torch.cos), backend=backend)(torch.ones(2))
+    assert len(graphs) == 1

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from functx._control.branches import cond
 from functx._control.loops import while_loop
 from functx._portable import BODIES
@@ -14,6 +12,7 @@ from functx._torch.higher_order import (
     structure_of_carry,
     while_loop_operator,
 )
+from functx._torch.questions import can_read_graph
 from functx._torch.trees import torch_pytree
 
 
@@ -26,10 +25,5 @@ def _while_loop(cond_fn: Any, body_fn: Any, leaves: Sequence[Any], fixed: Sequen
     return last if structure is None else torch_pytree.tree_unflatten(last, structure)[0]
 
 
-def _is_uncompiled(_: Any) -> bool:
-    return not torch.compiler.is_dynamo_compiling()
-
-
-CONTROL_FLOW.update({torch.cond: cond, torch.while_loop: while_loop})
 for _operator, _body in ((cond_operator, cond), (while_loop_operator, _while_loop)):
-    CONTROL_FLOW[_operator], BODIES[_operator] = _body, (_body, _is_uncompiled)
+    CONTROL_FLOW[_operator], BODIES[_operator] = _body, (_body, lambda _: can_read_graph())

@@ -3,6 +3,8 @@
 import operator
 import sys
 from collections.abc import Callable, Iterator, MappingView
+from functools import lru_cache
+from types import CodeType, FunctionType
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -154,4 +156,13 @@ def named_after(f: Callable[..., Any], wrapper: _F) -> _F:
         wrapper.__name__ = getattr(f, "__name__", type(f).__name__)
         wrapper.__qualname__ = getattr(f, "__qualname__", wrapper.__name__)
         wrapper.__doc__ = f.__doc__
+        if type(wrapper) is FunctionType:
+            origin = getattr(f, "__code__", type(f))
+            wrapper.__code__ = _own_code(wrapper.__code__, wrapper.__qualname__, origin)
     return wrapper
+
+
+@lru_cache(maxsize=1024)
+def _own_code(code: CodeType, *_: object) -> CodeType:
+    """A copy for each `f`. The compiler gives up on a code object for good, after a graph break."""
+    return code.replace()

@@ -15,7 +15,11 @@ class RefusalError(ValueError):
     """A fault in `f` or its pattern that a compiled call could miss, and so rehearses for."""
 
 
-_ERRORS = {x.__name__: x for x in (ValueError, IndexError, NotImplementedError, RefusalError)}
+class MissingEntryError(ValueError):
+    """An entry outside a pattern, which is large enough for compiled code to find too."""
+
+
+_ERRORS = {x.__name__: x for x in (ValueError, IndexError, NotImplementedError, MissingEntryError)}
 
 
 def checked(
@@ -36,7 +40,7 @@ def checked(
         culprits: Values shaped like `bad`. The first bad one fills `{value}` in the message.
         message: A format string.
         numbers: Sizes for `{0}`, `{1}`, ... in the message. They stay symbolic when compiled.
-        error: "ValueError", "IndexError", "NotImplementedError" or "RefusalError".
+        error: "ValueError", "IndexError", "NotImplementedError" or "MissingEntryError".
     """
     if is_traced():
         passed = torch.ops.functx.check(bad, culprits.detach(), message, list(numbers), error)

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -37,12 +37,14 @@ class Journal:
     Attributes:
         has_made: Whether a run made a tensor. Assigning any other is not the run's doing: it is
             that of `functional_call`, or of another thread.
+        numbers: The attributes whose numbers are state. None stands for all.
         changes: Those of tensors, in order.
         modules: The tables of each module, as the run first found them.
     """
 
     def __init__(self, has_made: Callable[[Tensor], bool]) -> None:
         self.has_made = has_made
+        self.numbers: Container[str] | None = None
         self.changes: dict[Any, Change] = {}
         self.modules: dict[nn.Module, Tables] = {}
 
@@ -120,11 +122,13 @@ class Journal:
             )
             if len(table) != len(old) or not all(map(operator.is_, table.values(), old.values()))
             for name, x in table.items()
-            if x is not old.get(name, getattr(type(module), name, x)) and self._is_state(x)
+            if x is not old.get(name, getattr(type(module), name, x)) and self._is_state(name, x)
         ]
 
-    def _is_state(self, x: Any) -> bool:
-        return self.has_made(x) if isinstance(x, Tensor) else type(x) in (int, float)
+    def _is_state(self, name: str, x: Any) -> bool:
+        if isinstance(x, Tensor):
+            return self.has_made(x)
+        return type(x) in (int, float) and (self.numbers is None or name in self.numbers)
 
     def undo(self) -> None:
         """Go back to the state before the first change."""

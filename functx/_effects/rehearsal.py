@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functx._core.guards import RefusalError
+from functx._core.guards import MissingEntryError, RefusalError
 from functx._core.log import log_slow_path
 from functx._effects.snapshot import Snapshot
 from functx._torch.constants import while_tracing
+from functx._torch.running import derivative_count
 
 
 def rehearse(call: Callable[[], Any], free: list[Tensor] | None) -> None:
@@ -26,6 +27,8 @@ def rehearse(call: Callable[[], Any], free: list[Tensor] | None) -> None:
 def _refusal() -> str | None:
     from functx._torch.rebuilding import outside_the_trace, rebuilt
 
+    # An entry that is large at made-up values may be zero at the real ones, yet have a derivative.
+    refusals = (RefusalError, MissingEntryError) if derivative_count() else (RefusalError,)
     try:
         call = rebuilt("call", "free")
         snapshot = Snapshot(call)
@@ -33,7 +36,7 @@ def _refusal() -> str | None:
             outside_the_trace(call)
         finally:
             snapshot.restore()  # The compiler's guards hold for the values that it has seen.
-    except RefusalError as error:
+    except refusals as error:
         return str(error)
     except (torch.OutOfMemoryError, MemoryError):
         raise

@@ -32,6 +32,7 @@ class Variables:
 
     Attributes:
         codes: Of the user's functions.
+        names: Those that they read.
     """
 
     def __init__(self, objects: list[Any], arguments: Iterable[Any] = ()) -> None:
@@ -41,9 +42,9 @@ class Variables:
         self._copies: dict[int, tuple[str, Any, Any]] = {}  # a name, a container, and its items
         self._gauges: list[tuple[Any, Any]] = []  # what cannot be put back, and how far it was
         self._array: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
+        self.names = names = frozenset[str]().union(*map(names_read, self.codes))
         if not self.codes:
             return
-        names = frozenset().union(*map(names_read, self.codes))
         for x in objects:
             if (kind := type(x)) in _ITERATORS:
                 self._gauges.append((x, _progress(x)))

@@ -60,7 +60,7 @@ def check_lacking(
         sizes, own = magnitudes(), columns[-len(lacking) :]
         sums = summed(sizes, columns, int(columns.max()) + 1)
         noise = with_spill(_tolerance(eps) * sums).gather(0, own)
-        checked(lacking, lacking.abs() > noise, own, missing("rows"), error="RefusalError")
+        checked(lacking, lacking.abs() > noise, own, missing("rows"), error="MissingEntryError")
         return torch.where(lacking.abs() > _tolerance(eps) * sizes[-len(lacking) :], lacking, 0)
     return lacking
 
@@ -119,4 +119,4 @@ def spoiled(values: Tensor, sums: Tensor, rows: Tensor) -> bool:
 def require(values: Tensor, bad: Tensor, message: str) -> Tensor:
     """Return `values`, or raise with the first position at which `bad` is true."""
     places = torch.arange(bad.shape[0], device=bad.device)
-    return checked(values, bad, places, message, error="RefusalError")
+    return checked(values, bad, places, message, error="MissingEntryError")

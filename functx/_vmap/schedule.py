@@ -42,6 +42,7 @@ class Schedule:
     def __init__(self, name: str, watcher: Watcher, carried: Carried, setbacks: Setbacks) -> None:
         self.carried, self.setbacks, self._has_batched = carried, setbacks, False
         self._failure: str | None = None
+        watcher.state.journal.numbers = carried.found.names
         self.name, self.watcher, self.randomness = name, watcher, watcher.randomness
         self.loops_because: str | None = None
         self.notes: list[str] = []

@@ -38,7 +38,8 @@ KNOWN = {
         ["as_strided", "as_strided.partial_views", *_INDEX_REDUCE], ("raises", "in place")
     ),
     **dict.fromkeys(
-        ["clamp", "masked_scatter", "put", "scatter", "nn.functional.rrelu"], ("raises", "in place")
+        ["clamp", "masked_fill", "masked_scatter", "put", "scatter", "nn.functional.rrelu"],
+        ("raises", "in place"),
     ),
     "__setitem__": ("raises", "examples"),
     **dict.fromkeys(

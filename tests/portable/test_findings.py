@@ -263,3 +263,20 @@ def test_a_backward_pass_over_a_functionalized_forward_derivative_of_eigh():
     assert_close(jvp(f, (A,), (A,))[1], A.diagonal())
     with pytest.raises(NotImplementedError, match="leave functionalize out"):
         jvp(f, (A.clone().requires_grad_(),), (A,))
+
+
+@pytest.mark.filterwarnings("ignore:torch.lu is deprecated")
+@pytest.mark.filterwarnings("ignore:There is a performance drop.*linalg_lu")
+@pytest.mark.parametrize("lu", [linalg.lu, linalg.lu_factor_ex, torch.lu])
+@pytest.mark.parametrize("width", [3, 4])
+def test_lu_whose_last_pivot_is_zero(lu, width):
+    A = torch.tensor([[1.0, 2, 0, 1], [4, 1, 0, 2], [2, 7, 0, 5]], dtype=torch.float64)
+    factors = (lambda A: lu(A, get_infos=True)) if lu is torch.lu else lu
+    assert_mended(["a", "f", "rr", "vr"], factors, A[:, :width].clone().requires_grad_())
+
+
+@pytest.mark.parametrize("f", [F.pdist, lambda x, p: torch.cdist(x, x.flip(0) / 2, p)])
+def test_ties_for_the_largest_difference_follow_torch(f):
+    x = torch.eye(3, dtype=torch.float64).requires_grad_()
+    f(x, math.inf).sum().backward()
+    assert_close(grad(transformable(lambda x: f(x, math.inf).sum()))(x), x.grad)

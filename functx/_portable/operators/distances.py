@@ -4,6 +4,8 @@ The backward kernel of `cdist` mixes up a batch of cotangents. Neither it nor th
 derivative. The others are made of torch's norms.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,16 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | str | Non
     never = compute_mode in (2, "donot_use_mm_for_euclid_dist")
     if p == 2 and (compute_mode in (1, "use_mm_for_euclid_dist") or (many and not never)):
         return _euclidean_by_product(x1, x2)
-    return norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    return _lengths(x1.unsqueeze(-2) - x2.unsqueeze(-3), p)
+
+
+def _lengths(x: Tensor, p: float) -> Tensor:
+    """Where several entries are the largest, these kernels give each the whole derivative."""
+    if p != math.inf:
+        return norm(x, p, -1)
+    sizes, largest = x.abs(), x.detach().abs().amax(-1)
+    is_largest = (sizes == largest[..., None]) & sizes.isfinite()
+    return largest + torch.where(is_largest, sizes - sizes.detach(), 0).sum(-1)
 
 
 def squared_distances(x1: Tensor, x2: Tensor) -> Tensor:
@@ -54,7 +65,7 @@ def _pairs(input: Tensor, p: float = 2.0) -> Vectors:
 
 @replaces("pdist", "_pdist_forward", when=differentiated, only=_is_matrix)
 def _pdist(input: Tensor, p: float = 2.0) -> Tensor:
-    return norm(*_pairs(input, p)).to(input.dtype)
+    return _lengths(_pairs(input, p).x, p).to(input.dtype)
 
 
 note_measure(["pdist", "_pdist_forward"], _pairs)

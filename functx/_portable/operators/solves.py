@@ -21,6 +21,7 @@ from functx._portable.rules import (
 )
 from functx._torch.questions import anywhere, can_read_values
 from functx._torch.running import in_transform
+from functx._torch.watched import may_be_set
 from functx._torch.wrappers import is_batched
 
 
@@ -128,3 +129,32 @@ def _qr(A: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     Q = torch.linalg.qr(torch.cat([A[..., : A.shape[-2] - 1], fixed[..., -1:]], -1)).Q
     Q = Q * (Q.detach() * fixed).sum(-2, keepdim=True).sign()
     return Q, (Q.mT @ A).triu()
+
+
+def _last_lu_pivot_is_lost(A: Tensor, pivot: bool = True, *_: Any, **__: Any) -> bool:
+    if not (pivot and A.ndim > 1 and 0 < A.shape[-2] <= A.shape[-1] and A.numel()):
+        return False
+    pivots = torch.linalg.lu_factor_ex(A.detach())[0].diagonal(0, -2, -1).abs()
+    return may_be_set(pivots[..., -1] <= pivots.amax(-1) * torch.finfo(pivots.dtype).eps ** 0.5)
+
+
+def _with_last_pivot_raised(A: Tensor) -> Tensor:
+    """No factor is divided by that pivot, as torch's derivatives are. This changes nothing else."""
+    P, _, U = torch.lu_unpack(*torch.linalg.lu_factor_ex(A.detach())[:2])
+    column = torch.arange(A.shape[-1], device=A.device) == A.shape[-2] - 1
+    size = U.abs().amax((-2, -1), keepdim=True)
+    return A + P[..., -1:] * column * torch.where(size > 0, 2 * size, 1)
+
+
+@differentiates("linalg_lu", when=differentiated, only=_last_lu_pivot_is_lost)
+def _lu(A: Tensor, **_: Any) -> tuple[Tensor | None, ...]:
+    return None, *torch.lu_unpack(*torch.linalg.lu_factor_ex(_with_last_pivot_raised(A))[:2])[1:]
+
+
+@differentiates(
+    *("linalg_lu_factor", "linalg_lu_factor_ex", "_lu_with_info", torch.lu),
+    when=differentiated,
+    only=_last_lu_pivot_is_lost,
+)
+def _lu_factor(A: Tensor, *_: Any, **__: Any) -> Tensor:
+    return torch.linalg.lu_factor_ex(_with_last_pivot_raised(A))[0]

@@ -17,7 +17,7 @@ from functx._portable.operators.distances import squared_distances
 from functx._portable.operators.norms import MEASURES, Vectors, listed, power
 from functx._portable.rules import widened
 from functx._portable.special.memory import Memory
-from functx._portable.special.missing import missing, probe_of
+from functx._portable.special.missing import missing, odd_weights, probe_of
 from functx._portable.special.steps import (
     BY_MASK,
     BY_VALUE,
@@ -275,7 +275,8 @@ def _through_layer(
         moved = call.again(proceed, slots)
         probe = probe_of(moved, [])
     else:
-        each = [probe_of(x.flatten(), [0]) for x in probes.values()]
+        # The compiler fails on `mul` under two forward passes.
+        each = [x.flatten() @ odd_weights(x.flatten()) for x in probes.values()]
         probe = sum(each[1:], each[0])
     return _Kink(torch.where(y == 0, probe, 0), None, is_curved or call.name not in _LAYERS)
 

@@ -1,5 +1,6 @@
 """Settings shared by the tests and the docstring examples."""
 
+import gc
 import importlib
 import os
 import sys
@@ -21,7 +22,9 @@ settings.register_profile(
 )
 settings.load_profile("functx")
 torch.set_num_threads(1)
-os.environ["MPLBACKEND"] = "Agg"
+# Each core has a worker of its own, so the processes that tests start need no threads either.
+os.environ |= {"MPLBACKEND": "Agg", "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+gc.set_threshold(100_000, 20, 100)  # A full collection walks millions of imported objects.
 
 # These print tensors, are about the CPU, or move their tensors to `--device` themselves.
 ON_THE_CPU = (
@@ -52,6 +55,10 @@ def pytest_ignore_collect(collection_path, config):
     """`tests/devices/` compares a device with the CPU. `test_simulated.py` runs it in CI."""
     if collection_path.parts[-2:] == ("tests", "devices") and config.getoption("device") == "cpu":
         return True
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -264,14 +264,14 @@ def test_a_hook_that_mixes_elements_takes_colours():
 
 def test_an_operation_with_no_rule_is_named_on_each_call():
     def f(u):
-        shares = u[ENDS].sin().cummax(1).values.prod(1)
+        shares = u[ENDS].sin().kthvalue(1, 1, True).values.prod(1)
         return torch.zeros_like(u).index_add(0, FIRST, shares)
 
     u, jacobian = point(NODES), sparse_jacobian(f, FULL)
     with slow_paths() as messages:
         for _ in range(2):
             assert_close(jacobian(u).to_dense(), dense_jacobian(f, u))
-    assert ["Cummax may mix the elements" in message for message in messages] == [True] * 2
+    assert ["Kthvalue may mix the elements" in message for message in messages] == [True] * 2
 
 
 def test_a_hub_between_two_rounds_takes_colours():

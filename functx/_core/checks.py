@@ -157,7 +157,7 @@ def named_after(f: Callable[..., Any], wrapper: _F) -> _F:
         wrapper.__qualname__ = getattr(f, "__qualname__", wrapper.__name__)
         wrapper.__doc__ = f.__doc__
         if type(wrapper) is FunctionType:
-            origin = getattr(f, "__code__", type(f))
+            origin: Any = getattr(f, "__code__", type(f))
             wrapper.__code__ = _own_code(wrapper.__code__, wrapper.__qualname__, origin)
     return wrapper
 

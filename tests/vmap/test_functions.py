@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import functx
 from functx import transformable, vmap
+from functx._torch.running import in_transform
 from tests.paths import only_fast_paths, slow_paths
 from tests.vmap.plain import assert_equals_the_loop, counted, looped, one_at_a_time, randn
 
@@ -361,3 +362,25 @@ def test_autograd_for_a_tensor_that_f_closes_over():
 def test_each_sample_has_its_own_number_of_segments(f, runs):
     ids = torch.tensor([[0, 0, 0], [0, 1, 1], [2, 0, 0]] * 4)
     assert_equals_the_loop(f, randn(12, 3), ids, runs=runs)
+
+
+def test_a_function_that_keeps_falling_to_the_loop_tries_the_batch_seldom_and_recovers():
+    x, reads, tried = randn(4, 3), [True], []
+
+    def f(x):
+        if in_transform():
+            tried.append(call)
+        return x * (x.sum().item() if reads[0] else x.sum())
+
+    mapped = vmap(f)
+    for call in range(100):  # noqa: B007
+        with one_at_a_time():
+            assert_close(mapped(x), x * x.sum(1, keepdim=True))
+    assert tried == [0, 1, 3, 7, 15, 31, 63, 95]
+    reads[0] = False
+    with one_at_a_time():
+        for _ in range(27):
+            mapped(x)
+    with only_fast_paths():
+        for _ in range(2):
+            assert_close(mapped(x), x * x.sum(1, keepdim=True))

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from functx._control.branches import cond
 from functx._control.loops import while_loop
 from functx._portable import BODIES
@@ -25,5 +27,6 @@ def _while_loop(cond_fn: Any, body_fn: Any, leaves: Sequence[Any], fixed: Sequen
     return last if structure is None else torch_pytree.tree_unflatten(last, structure)[0]
 
 
+CONTROL_FLOW.update({torch.cond: cond, torch.while_loop: while_loop})
 for _operator, _body in ((cond_operator, cond), (while_loop_operator, _while_loop)):
     CONTROL_FLOW[_operator], BODIES[_operator] = _body, (_body, lambda _: can_read_graph())

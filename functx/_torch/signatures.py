@@ -29,10 +29,16 @@ class Signature(NamedTuple):
     overloads: tuple[Overload, ...]
     numbers: tuple[int | str, ...]  # the positions and names at which no overload takes a tensor
     reals: tuple[int | str, ...]  # those of them that take a float
+    required: tuple[str, ...] = ()  # the parameters of a Python function
+    optional: tuple[str, ...] = ()
 
 
 def signature_of(func: Any) -> Signature:
-    """The signature of a built-in function, a method or an operator of `torch.ops`."""
+    """The signature of a function, a method or an operator of `torch.ops`."""
+    if isinstance(func, FunctionType):
+        names = func.__code__.co_varnames[: func.__code__.co_argcount]
+        count = len(names) - len(func.__defaults__ or ())
+        return Signature((), (), (), names[:count], names[count:])
     overloads, (every, tensors, reals) = [], [set[int | str]() for _ in range(3)]
     for schema in _schemas_of(func):
         arguments = schema.arguments
@@ -63,8 +69,6 @@ def _schemas_of(func: Any) -> list[Any]:
         return [func._schema]
     if isinstance(func, torch._ops.OpOverloadPacket):
         return torch._C._jit_get_schemas_for_operator(func._qualified_op_name)
-    if isinstance(func, FunctionType):  # torch's hand a mode their arguments in one form.
-        return []
     return torch._C._jit_get_schemas_for_operator(f"aten::{getattr(func, '__name__', '')}")
 
 
@@ -73,9 +77,12 @@ def bind(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The same call with Python's own numbers, and with every argument by position that can be.
 
-    A call that fits no overload keeps its keywords.
+    A call that fits no overload keeps its keywords. A Python function's options all go by name.
     """
     kwargs = {name: x for name, x in kwargs.items() if name != "out"}
+    if signature.optional:  # Eagerly, torch's Python functions hand a mode this form themselves.
+        kwargs |= dict(zip(signature.required + signature.optional, args, strict=False))
+        args = tuple([kwargs.pop(name) for name in signature.required])
     for overload in signature.overloads if kwargs or "reduction" in signature.numbers else ():
         if (bound := _by_position(overload, args, kwargs)) is not None:
             args, kwargs = bound

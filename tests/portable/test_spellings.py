@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.autograd.functional import jacobian
-from torch.func import jacfwd, jacrev
+from torch.func import grad, jacfwd, jacrev
 from torch.testing import assert_close
 
 from functx import transformable
@@ -59,3 +60,17 @@ def test_a_spelling(f):
 def test_a_call_that_fits_no_overload_gets_torch_s_error():
     with pytest.raises(TypeError, match="invalid combination of arguments"):
         jacfwd(transformable(lambda x: torch.std(x, dims=0)))(Y)
+
+
+def test_the_compiler_hands_over_a_python_function_s_arguments_as_they_were_spelled():
+    def f(x):
+        y = nn.Upsample(scale_factor=1.7)(F.layer_norm(input=x, normalized_shape=[5]))
+        counts = x.square() * x.new_tensor([0, 1, 2, 3, 4])
+        return y.sin().sum() + F.poisson_nll_loss(x, counts, True, True)
+
+    x = torch.randn(1, 2, 5, dtype=torch.float64)
+    torch.compiler.reset()
+    got = torch.compile(grad(transformable(f)), backend="eager", fullgraph=True)(x)
+    steps = 1e-6 * torch.eye(10, dtype=torch.float64).view(10, 1, 2, 5)
+    wanted = torch.stack([f(x + step) - f(x - step) for step in steps]) / 2e-6
+    assert_close(got.flatten(), wanted, rtol=1e-6, atol=1e-6)

@@ -130,7 +130,7 @@ def resolve_dim(dim: Any, ndim: int, name: str = "dim", of: str = "the input") -
     if not -ndim <= dim < ndim:
         fix = f"use a dim from {-ndim} to {ndim - 1}" if ndim else "add one with .unsqueeze(0)"
         raise IndexError(f"{name}={dim} is out of range for {of}, which has {ndim} dims; {fix}")
-    return dim % ndim
+    return operator.index(dim) % ndim  # Compiled, `1 in dims` is false of a symbolic 1.
 
 
 def check_dtype(dtype: object, name: str = "dtype") -> None:

@@ -1,6 +1,9 @@
 """Where the patches lie, and the checks of the arguments that say so."""
 
+import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -153,6 +156,11 @@ def per_dim(value: Any, count: int, name: str, minimum: int = 1) -> list[int]:
     if not _is_sequence(value):
         return [as_int(value, name, minimum)] * count
     return [as_int(entry, name, minimum) for entry in one_per_dim(value, count, name)]
+
+
+def unit_of(*lengths: int) -> int:
+    """The greatest common divisor. `index` has the compiler fix a symbolic size."""
+    return reduce(math.gcd, [operator.index(length) for length in lengths])
 
 
 def as_shape(shape: Any) -> list[int]:

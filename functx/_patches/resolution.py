@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from functx._core import pytree
 from functx._core.checks import describe
-from functx._patches.geometry import Ints, as_list, one_per_dim, resolve_dims
+from functx._patches.geometry import Ints, as_list, one_per_dim, resolve_dims, unit_of
 
 Scale: TypeAlias = float | Sequence[float] | Mapping[Any, Any]
 
@@ -133,7 +133,7 @@ def _resolution(scale: Any, size: int, step: int, halo: int, valid: bool) -> Res
     if not 0 < scale < math.inf:
         raise ValueError(f"scale must be positive and finite, got {scale:g}")
     lengths = {"size": size, "step": step, "halo": 0 if valid else halo}
-    unit = math.gcd(size, math.gcd(step, lengths["halo"]))
+    unit = unit_of(*lengths.values())
     for name, length in lengths.items():
         if abs(length * scale - round(length * scale)) > 1e-7 * length * scale:
             exact = Fraction(scale).limit_denominator(10**6).denominator

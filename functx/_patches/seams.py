@@ -5,7 +5,6 @@ both sides. Past the halo, the two results must agree. The added input holds the
 since the real surroundings of one seam may be blank.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -21,7 +20,8 @@ from functx._effects.draws import Draw, Source, set_state, state_of, watching_dr
 from functx._effects.generators import Generators
 from functx._effects.reach import reachable
 from functx._patches.canvas import Canvas
-from functx._patches.geometry import Axis
+from functx._patches.geometry import Axis, unit_of
+from functx._patches.leaps import with_longest_leap
 from functx._patches.padding import take
 from functx._patches.tiling import Run
 from functx._torch.calls import Calls
@@ -54,14 +54,15 @@ def check_halos(
     if not tried or x.numel() == 0 or x.is_meta or torch.jit.is_tracing():
         return lambda y: y
     # The stride of `f` divides each unit, so a window that starts some units earlier is in phase.
-    units = [math.gcd(a.step, 0 if valid else h) for a, h in zip(axes, halos, strict=True)]
+    units = [unit_of(a.step, 0 if valid else h) for a, h in zip(axes, halos, strict=True)]
     x, extents = x.detach(), [own[0].extent for own in runs]
     for d in tried:
         extents[d] = 2 * halos[d] + (axes[d].size if valid else units[d])
     window, extremes = _middle(x, axes, extents), _extremes(x, axes)
     if x.is_floating_point():  # Both extremes then stand out from it.
         window = window.nan_to_num(0, 0, 0) / 2 + extremes[0] / 4 + extremes[1] / 4
-    alone = f(window.clone(memory_format=torch.contiguous_format))
+    dense = window.clone(memory_format=torch.contiguous_format)
+    alone, leap = with_longest_leap(f, dense, extents)
 
     def tile(ys: list[Tensor], d: int, margin: int) -> list[Tensor]:
         start, length = margin + (0 if valid else halos[d]), extents[d] - 2 * halos[d]
@@ -72,7 +73,8 @@ def check_halos(
 
     def trial(d: int, low: Tensor, high: Tensor, careful: bool) -> Tensor:
         longest = min(axes[d].extent, 2 * (axes[d].size + 2 * halos[d]))  # to show dilations
-        count = max((longest - extents[d]) // (2 * units[d]), 1)
+        longest = max(longest, 2 * min(axes[d].extent, leap) + extents[d] + 2 * units[d])
+        count = (longest - extents[d]) // (2 * units[d])
         count += (1, 0, 3, 2, 1, 0)[count % 6]  # With no factor 2 or 3, it shows a broken stride.
         margin = count * units[d]
         wide = _surrounded(window, axes, d, margin, low, high)

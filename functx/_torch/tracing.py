@@ -3,7 +3,9 @@
 import operator
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.fx.node import map_arg
 
 from functx._torch.constants import while_tracing
 
@@ -23,6 +25,24 @@ def _steps() -> list[Any]:
 def steps_traced() -> int:
     """How many calls the graph holds."""
     return len(_steps())
+
+
+def calls_traced(start: int) -> list[tuple[Any, tuple[Any, ...], dict[str, Any], Any]]:
+    """Each call from `start` on, and its result, in meta tensors and in the sizes of this trace."""
+
+    def known(x: Any) -> Any:
+        return x.node.hint or 0 if isinstance(x, torch.SymInt) else x
+
+    def example(node: Any) -> Any:
+        x = node.meta.get("example_value")
+        if isinstance(x, Tensor):
+            return torch.empty([*map(known, x.shape)], device="meta")
+        return known(x)
+
+    return [
+        (x.target, map_arg(x.args, example), dict(map_arg(x.kwargs, example)), example(x))
+        for x in _steps()[start:]
+    ]
 
 
 @while_tracing

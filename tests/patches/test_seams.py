@@ -51,6 +51,41 @@ def test_a_halo_is_refused_just_when_it_is_too_small(name, make):
             patchwise(f, dims, 12, 12, halo=halo)(x)
 
 
+def echo(x):
+    y = x.clone()
+    y[..., 300:] += x[..., :-300] / 2
+    return y
+
+
+def pooled(layer):
+    return nn.Sequential(nn.AvgPool1d(4), layer, nn.Upsample(scale_factor=4))
+
+
+# Each reaches 300 entries, and nothing nearer.
+LEAPS = {
+    "dilated": lambda: blur(300, 1, dilation=300),
+    "same": lambda: nn.Conv1d(1, 1, 3, padding="same", dilation=300),
+    "by name": lambda: lambda x: F.conv1d(input=x, weight=x.new_ones(1, 1, 3), **SPARSELY),
+    "transposed": lambda: nn.ConvTranspose1d(1, 1, 3, **SPARSELY),
+    "after pooling": lambda: pooled(blur(75, 1, dilation=75)),
+    "delayed": lambda: lambda x: x + F.pad(x, (300, 0))[..., : x.shape[-1]],
+    "echo": lambda: echo,
+}
+SPARSELY = {"padding": 300, "dilation": 300}
+
+
+@pytest.mark.parametrize("name", LEAPS)
+def test_a_leap_past_a_whole_window_is_seen(name):
+    f, x = LEAPS[name](), torch.randn(1, 1, 1000)
+    assert_close(patchwise(f, 2, 16, 16, halo=304)(x), f(x))
+    tiled = patchwise(f, 2, 16, 16, halo=4)
+    with pytest.raises(ValueError, match=f"{TOO_SMALL}=4"):
+        tiled(x)
+    torch.compiler.reset()
+    with pytest.raises((RuntimeError, ValueError), match=f"{TOO_SMALL}=4"):
+        torch.compile(tiled, backend="eager", fullgraph=True, dynamic=name == "delayed")(x)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
 def test_other_dtypes(dtype):
     f = nn.Sequential(nn.Conv2d(3, 32, 5, padding=2), nn.GELU(), nn.Conv2d(32, 2, 3, padding=1))

@@ -1,8 +1,15 @@
 import torch
+import torch.nn.functional as F
 from torch.func import grad, jacfwd, vmap
 
+from functx._torch.constants import while_tracing
 from functx._torch.running import derivative_count
-from functx._torch.tracing import calls_builtin_abs, reads_earlier_tensors, steps_traced
+from functx._torch.tracing import (
+    calls_builtin_abs,
+    calls_traced,
+    reads_earlier_tensors,
+    steps_traced,
+)
 
 
 def test_the_front_end_shows_which_steps_read_earlier_ones():
@@ -38,3 +45,16 @@ def test_the_transforms_that_are_being_traced_are_running():
 
     found = torch.compile(both, backend="eager", fullgraph=True)(torch.ones(2))
     assert [x.tolist() for x in found] == [[2, 2], [4, 4]]
+
+
+def test_the_graph_holds_the_arguments_of_calls_that_no_mode_is_shown():
+    @while_tracing
+    def described(start):
+        return [(f.__name__, args[1], tuple(y.shape)) for f, args, _, y in calls_traced(start)]
+
+    def f(x):
+        start = steps_traced()
+        return F.pad(x, (3, 0))[9:], described(start)
+
+    found = torch.compile(f, backend="eager", fullgraph=True)(torch.ones(2))[1]
+    assert found == [("pad", (3, 0), (5,)), ("getitem", slice(9, None), (0,))]

@@ -1,15 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick lint docs wheel-check git-check programs census notebooks bench
+# Python compiles the few modules that are imported, and must keep them for the next process.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test pytest quick lint docs wheel-check git-check programs census notebooks bench
 
 demo: $(VENV)/.base
 	@for job in examples/job*.py; do echo "== $$job"; $(BIN)/python $$job || exit 1; done
 
-test: lint docs wheel-check
+test: $(VENV)/.dev
+	$(MAKE) --no-print-directory --jobs 2 pytest lint docs wheel-check
+
+pytest: $(VENV)/.dev
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 # The core, every docstring, and the transforms against a loop of `.backward()`.

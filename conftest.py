@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ settings.load_profile("functx")
 torch.set_num_threads(1)
 # Each core has a worker of its own, so the processes that tests start need no threads either.
 os.environ |= {"MPLBACKEND": "Agg", "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+os.environ["TORCH_DYNAMO_RUN_GC_AFTER_COMPILE"] = "0"
 gc.set_threshold(100_000, 20, 100)  # A full collection walks millions of imported objects.
 
 # These print tensors, are about the CPU, or move their tensors to `--device` themselves.
@@ -68,8 +70,20 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
 
 
+def with_room(run):
+    """CPython maps and unmaps a block of its stack whenever a call crosses the end of the last one.
+
+    The compiler's deep calls do that all the time. A huge frame makes a block that they all fit in.
+    """
+    run()
+
+
+with_room.__code__ = with_room.__code__.replace(co_stacksize=2**17)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
+    item.runtest = partial(with_room, item.runtest)
     try:
         return (yield)
     except RuntimeError as error:

@@ -81,6 +81,11 @@ def test_a_leap_past_a_whole_window_is_seen(name):
     tiled = patchwise(f, 2, 16, 16, halo=4)
     with pytest.raises(ValueError, match=f"{TOO_SMALL}=4"):
         tiled(x)
+
+
+@pytest.mark.parametrize("name", ["after pooling", "delayed", "echo"])
+def test_a_leap_is_seen_by_compiled_code(name):
+    tiled, x = patchwise(LEAPS[name](), 2, 40, 40, halo=4), torch.randn(1, 1, 400)
     torch.compiler.reset()
     with pytest.raises((RuntimeError, ValueError), match=f"{TOO_SMALL}=4"):
         torch.compile(tiled, backend="eager", fullgraph=True, dynamic=name == "delayed")(x)

@@ -25,7 +25,9 @@ settings.load_profile("functx")
 torch.set_num_threads(1)
 # Each core has a worker of its own, so the processes that tests start need no threads either.
 os.environ |= {"MPLBACKEND": "Agg", "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-os.environ["TORCH_DYNAMO_RUN_GC_AFTER_COMPILE"] = "0"
+# Inductor would try each instruction set in a new process, and glibc fault in each large buffer.
+os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "1", "TORCH_DYNAMO_RUN_GC_AFTER_COMPILE": "0"}
+os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
 gc.set_threshold(100_000, 20, 100)  # A full collection walks millions of imported objects.
 
 # These print tensors, are about the CPU, or move their tensors to `--device` themselves.
@@ -122,8 +124,8 @@ def _torch_in_docstrings(doctest_namespace):
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_left_clean():
-    torch.manual_seed(0)
+def _seeded_and_left_clean(device):
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(0)
     yield
     left_on = torch.is_grad_enabled()
     torch.set_grad_enabled(True)

@@ -11,9 +11,10 @@ from nbclient import NotebookClient
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 # It forgets all names, the default dtype, and which warnings have been shown.
 AFRESH = """
-import torch, warnings
+import gc, torch, warnings
 torch.set_default_dtype(torch.float32)
 warnings.simplefilter("default", UserWarning)
+gc.freeze()  # or the reset would walk all that is imported
 %reset -f
 """
 

@@ -56,7 +56,7 @@ def as_tensor(
     if isinstance(value, range):
         check_fits(8 * len(value), device or torch.device("cpu"), name, "pass a shorter range")
         return torch.arange(len(value), device=device) * value.step + value.start
-    if hasattr(value, "__array__") and not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and hasattr(value, "__array__"):
         value = _readable_array(value, name, device)
     try:
         tensor = torch.as_tensor(value, device=device)

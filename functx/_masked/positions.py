@@ -101,7 +101,7 @@ def parse(part: Part, name: str) -> Tensor | slice | range | list[bool] | None:
     values = as_tensor(part, name)
     if values.dtype == torch.bool:
         return values
-    untyped = not hasattr(part, "dtype") and values.numel() == 0  # `[]` converts to float
+    untyped = isinstance(part, list | tuple) and values.numel() == 0  # `[]` converts to float
     if values.dtype == torch.uint8 or (is_inexact(values.dtype) and not untyped):
         raise TypeError(
             f"{name} must hold booleans or indices, got {describe(values)}; "
@@ -145,7 +145,8 @@ def _wrapped_indices(indices: Any, shape: torch.Size, dim: int, name: str, of: s
     """`indices` along `dim`, checked, with the negative ones counted from the end."""
     size = shape[dim]
     if isinstance(indices, range):  # One that is too long has a bad index among these.
-        indices = as_tensor(indices[: 2 * size + 1], name)
+        is_long = len(indices) > 2 * size  # The compiler cannot slice at a symbolic size.
+        indices = as_tensor(indices[: 2 * size + 1] if is_long else indices, name)
     fits_as_flags = indices.ndim > 0 and (
         (size > 2 and indices.shape[-1] == size)
         or (indices.numel() > 2 and indices.shape == shape[: dim + 1][-indices.ndim :])

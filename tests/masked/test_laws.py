@@ -127,3 +127,13 @@ def test_a_write_through_a_view(masked):
     assert_close(vmap(masked(f, [1, 3]))(xs), wanted)
     if masked is masked_jacrev:  # torch cannot compile `jacfwd` of it.
         assert_close(compiled(vmap(masked(f, [1, 3])), fullgraph=True)(xs), wanted)
+
+
+def test_compiles_with_symbolic_sizes_and_indices():
+    def rows(x, at):
+        return torch.cat([masked_jacrev(torch.square, mask)(x) for mask in ([at], range(1, 3))])
+
+    torch.compiler.reset()
+    compiled = torch.compile(rows, backend="aot_eager", fullgraph=True, dynamic=True)
+    for x, at in [(torch.randn(4), 2), (torch.randn(5), 3)]:
+        assert_close(compiled(x, at), (2 * x).diag()[[at, 1, 2]])

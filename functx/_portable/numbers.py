@@ -17,7 +17,7 @@ from functx._torch.spellings import body_of
 from functx._torch.wrappers import derivatives_of
 
 # The first copies by design. The numbers of the others move no result, or only a draw.
-_HARMLESS = {"tensor", "isclose", "allclose", "histc", "uniform_", "normal_"}
+_HARMLESS = {"tensor", "eq", "ne", "isclose", "allclose", "histc", "uniform_", "normal_"}
 
 
 def moves_a_number(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

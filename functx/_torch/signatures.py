@@ -28,7 +28,7 @@ class Signature(NamedTuple):
 
     overloads: tuple[Overload, ...]
     numbers: tuple[int | str, ...]  # the positions and names at which no overload takes a tensor
-    reals: tuple[int | str, ...]  # those of them that take a float
+    reals: tuple[int | str, ...]  # those that take a float, and no tensor outside a list
     required: tuple[str, ...] = ()  # the parameters of a Python function
     optional: tuple[str, ...] = ()
 
@@ -39,7 +39,7 @@ def signature_of(func: Any) -> Signature:
         names = func.__code__.co_varnames[: func.__code__.co_argcount]
         count = len(names) - len(func.__defaults__ or ())
         return Signature((), (), (), names[:count], names[count:])
-    overloads, (every, tensors, reals) = [], [set[int | str]() for _ in range(3)]
+    overloads, (every, tensors, singles, reals) = [], [set[int | str]() for _ in range(4)]
     for schema in _schemas_of(func):
         arguments = schema.arguments
         if any(a.is_out for a in arguments):
@@ -52,8 +52,9 @@ def signature_of(func: Any) -> Signature:
             keys = [a.name] if a.kwarg_only else [a.name, at]
             every.update(keys)
             tensors.update(keys if "Tensor" in str(a.type) else ())
+            singles.update(keys if "Tensor" in str(a.type).replace("List[Tensor]", "") else ())
             reals.update(keys if re.search("float|number|complex", str(a.type)) else ())
-    return Signature(tuple(overloads), tuple(every - tensors), tuple(reals - tensors))
+    return Signature(tuple(overloads), tuple(every - tensors), tuple(reals - singles))
 
 
 def _default_of(argument: Any, func: Any) -> Any:

@@ -48,7 +48,8 @@ KNOWN = {
     # Under `jacrev`, torch's backward pass checks the phases of complex vectors.
     **dict.fromkeys(["svd", "svd_lowrank", "pca_lowrank", "norm.nuc"], ("raises", "complex")),
     **dict.fromkeys(
-        ["linalg.svd", "linalg.svdvals", "linalg.cond", "linalg.eigh"], ("raises", "complex")
+        [f"linalg.{name}" for name in ("svd", "svdvals", "cond", "eigh", "norm", "matrix_norm")],
+        ("raises", "complex"),
     ),
 }
 # `.backward()` is wrong through these, so it is no guide where differences do not settle.

@@ -243,6 +243,8 @@ def test_a_tensor_for_a_number_in_torch_s_python_code():
         assert_close(derivative(variance)(one), torch.tensor(10 / 4**2))
         with pytest.raises(TypeError, match="differentiated scalar as a Python number"):
             derivative(window)(one)
+    with pytest.raises(TypeError, match="as a Python number"):
+        jacfwd(transformable(lambda step: torch.gradient(x, spacing=step)))(one)
     assert_close(resized(2 * one), x.repeat_interleave(2)[None, None])
 
 

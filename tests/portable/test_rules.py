@@ -40,7 +40,7 @@ TESTED_ELSEWHERE |= {"tensor_of_scalars", "count", "numpy", "with_long_labels", 
 TESTED_ELSEWHERE |= {"binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy"}
 TESTED_ELSEWHERE |= {"ctc_loss", "hinge_embedding_loss", "huber_loss", "mse_loss", "nll_loss"}
 TESTED_ELSEWHERE |= {"of_sparse_constants", "number_as_tensor", "sym_float"}
-TESTED_ELSEWHERE |= {"index_put", "put", "scatter", "lu", "lu_factor"}
+TESTED_ELSEWHERE |= {"index_put", "put", "scatter", "lu", "lu_factor", "svd", "svdvals", "old_svd"}
 TESTED_ELSEWHERE |= {"grouped_mm", "histc", "smooth_l1_loss"}
 
 

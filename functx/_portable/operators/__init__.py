@@ -29,6 +29,7 @@ from functx._portable.operators import (  # noqa: F401
     refusals,
     scans,
     shapes,
+    singular,
     solves,
     sparse,
     statistics,

@@ -21,7 +21,7 @@ from functx._torch.watched import can_read_cheaply, may_be_set
 from functx._torch.wrappers import derivatives_of
 
 
-def _over_gaps(P: Tensor, L: Tensor) -> Tensor:
+def over_gaps(P: Tensor, L: Tensor) -> Tensor:
     """`P / gaps`, and zero between equal values. `special/repeated.py` raises if that counts."""
     gaps = L.unsqueeze(-2) - L.unsqueeze(-1)
     return torch.where(gaps == 0, 0, P / torch.where(gaps == 0, 1, gaps))
@@ -31,7 +31,7 @@ def _tangents(dA: Tensor, L: Tensor, V: Tensor, hermitian: bool) -> tuple[Tensor
     """`dL = diag(P)` and `dV = V (P / gaps)`, where `P = V⁻¹ dA V`. The columns keep norm 1."""
     dA = dA.to(V.dtype)
     P = V.mH @ (dA + dA.mH) @ V / 2 if hermitian else solve(V, dA @ V)
-    dL, dV = P.diagonal(0, -2, -1), V @ _over_gaps(P, L)
+    dL, dV = P.diagonal(0, -2, -1), V @ over_gaps(P, L)
     if hermitian:
         return dL.real, dV
     return dL, dV - V * (V.conj() * dV).real.sum(-2, keepdim=True)
@@ -65,16 +65,21 @@ class _Decomposition(torch.autograd.Function):
         if not ctx.hermitian:
             gV = gV - V * (V.conj() * gV).real.sum(-2, keepdim=True)
         own = torch.eye(L.shape[-1], dtype=torch.bool, device=L.device)
-        gP = torch.where(own, gL.to(V.dtype).unsqueeze(-1), _over_gaps(V.mH @ gV, L.conj()))
+        gP = torch.where(own, gL.to(V.dtype).unsqueeze(-1), over_gaps(V.mH @ gV, L.conj()))
         gA = V @ (gP + gP.mH) @ V.mH / 2 if ctx.hermitian else solve(V.mH, gP @ V.mH)
         return gA if ctx.dtype.is_complex else gA.real, None
 
 
+def rounding_of(values: Tensor) -> Tensor:
+    """How far the decomposition of a matrix may have moved its values."""
+    eps = torch.finfo(values.dtype).eps
+    return values.detach().abs().amax(-1, True) * (8 * values.shape[-1] ** 0.5 * eps)
+
+
 def repeats(values: Tensor) -> Tensor:
     """Which of a matrix's values equal another, to the rounding of their decomposition."""
-    values, size = values.detach(), values.shape[-1]
-    rounding = values.abs().amax(-1, True) * (8 * size**0.5 * torch.finfo(values.dtype).eps)
-    return ((values.unsqueeze(-1) - values.unsqueeze(-2)).abs() <= rounding[..., None]).sum(-1) > 1
+    gaps = values.detach().unsqueeze(-1) - values.detach().unsqueeze(-2)
+    return (gaps.abs() <= rounding_of(values)[..., None]).sum(-1) > 1
 
 
 def _decomposition(func: Any, A: Tensor, triangle: str | None) -> Any:

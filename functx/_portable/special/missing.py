@@ -32,15 +32,17 @@ class _Missing(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, *_with_each_replaced(
-            ctx.message, ctx.saved_tensors, [grad] * len(ctx.saved_tensors)
-        )
+        factors, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        return None, *[
+            _with_replaced(ctx.message, factors, at, grad) if needed[at] else None
+            for at in range(len(factors))
+        ]
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor) -> Any:
         with forward_grad_enabled():
             factors = [without_own_tangent(x) for x in ctx.saved_tensors]
-            return sum(_with_each_replaced(ctx.message, factors, tangents))
+            return sum(_with_replaced(ctx.message, factors, *pair) for pair in enumerate(tangents))
 
 
 def _all_nonzero(factors: tuple[Tensor, ...]) -> Tensor:
@@ -50,8 +52,8 @@ def _all_nonzero(factors: tuple[Tensor, ...]) -> Tensor:
     return needed
 
 
-def _with_each_replaced(message: str, factors: Any, changes: Any) -> list[Tensor]:
-    return [missing(message, x, *factors[:at], *factors[at + 1 :]) for at, x in enumerate(changes)]
+def _with_replaced(message: str, factors: Any, at: int, change: Tensor) -> Tensor:
+    return missing(message, change, *factors[:at], *factors[at + 1 :])
 
 
 def missing(message: str, *factors: Tensor) -> Tensor:

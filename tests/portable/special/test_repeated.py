@@ -3,10 +3,11 @@
 import pytest
 import torch
 from torch.func import grad, hessian, jacfwd, jacrev
-from torch.linalg import eig, eigh, eigvals, eigvalsh, svd, svdvals
+from torch.linalg import cond, eig, eigh, eigvals, eigvalsh, matrix_norm, norm, svd, svdvals
 from torch.testing import assert_close
 
 from functx import transformable
+from functx._portable.operators.singular import _Singular
 from tests.portable.special.comparing import T, compiled, moving, run
 
 DIAGONAL = T([1.0, 1, 2]).diag()
@@ -60,13 +61,88 @@ def test_a_distinct_value_and_its_vector(A):
     for f, stacks in [
         (lambda A: eigh(A)[0][-1], ("r", "fr", "rr")),
         (lambda A: eigh(A)[1][:, -1] ** 2, ("r", "f")),
+        (lambda A: svdvals(A)[0], ("r", "fr", "rr")),
+        (lambda A: svd(A)[0][:, 0] ** 2, ("r", "f")),
+        (lambda A: A.svd()[2][:, 0] ** 2, ("r", "f")),
+        (lambda A: norm(A, 2), ("r", "fr", "rr", "ff")),
     ]:
-        f = of_symmetric(f, A)
-        for stack in stacks:
-            lower = f if len(stack) == 1 else jacrev(f)
-            steps = 1e-6 * torch.eye(2, dtype=A.dtype)
-            wanted = torch.stack([(lower(h) - lower(-h)) / 2e-6 for h in steps])
-            assert_close(run(stack, f), wanted, rtol=1e-5, atol=1e-6)
+        assert_true(of_symmetric(f, A), stacks)
+
+
+def assert_true(f, stacks):
+    steps = 1e-6 * torch.eye(2, dtype=torch.float64)
+    for stack in stacks:
+        lower = [f, jacrev(f), jacrev(jacrev(f))][len(stack) - 1]
+        wanted = torch.stack([(lower(h) - lower(-h)) / 2e-6 for h in steps])
+        assert_close(run(stack, f), wanted, rtol=1e-5, atol=1e-6)
+
+
+@each_matrix
+@pytest.mark.parametrize(
+    ("f", "stack"),
+    [
+        (lambda A: norm(A, 2), "rrr"),
+        (lambda A: norm(A[None], ord=2, dim=(2, 1), keepdim=True), "frr"),
+        (lambda A: matrix_norm(A, -2), "rr"),
+        (cond, "fr"),
+        (lambda A: cond(A, p="nuc"), "fr"),
+    ],
+)
+def test_norms_and_condition_numbers_are_made_of_them(f, stack, A):
+    assert_close(of_symmetric(f, A)(torch.zeros(2, dtype=A.dtype)), moving(f, A)(T([0.0, 0])))
+    with pytest.raises(ValueError, match="values that repeat"):
+        run(stack, of_symmetric(f, A))
+
+
+WIDE = torch.cat([TURN * T([1.0, 2, 3]), T([[0.3, 1], [-0.5, 0.2], [2, 0.7]])], 1)
+EVERY_STACK = ("r", "f", "a", "rr", "fr", "ff", "rfr")
+
+
+@pytest.mark.parametrize(
+    "null_vector",
+    [lambda A: svd(A)[2][-1], lambda A: svd(A.mT)[0][:, -1], lambda A: A.svd(False)[2][:, -1]],
+)
+@pytest.mark.parametrize("phase", [1, 0.6 + 0.8j])
+def test_the_null_vector_of_a_wide_matrix_moves(null_vector, phase):
+    def f(A):
+        v = null_vector(A + phase * A.roll(1, 1).sin())
+        return (v[0] * v.conj()).real
+
+    stacks = EVERY_STACK if phase == 1 else ("f", "a")
+    assert_true(transformable(moving(f, WIDE[:, :4])), stacks)
+
+
+def test_several_null_vectors_raise_unless_they_are_sliced_off():
+    for stack in ("r", "f", "a"):
+        with pytest.raises(ValueError, match="further columns"):
+            run(stack, transformable(moving(lambda A: svd(A)[2][-1] ** 2, WIDE)))
+    assert_true(transformable(moving(lambda A: svd(A)[2].mT[:, :3] ** 2, WIDE)), EVERY_STACK)
+
+
+@pytest.mark.parametrize("phase", [1, 0.6 + 0.8j])
+def test_a_value_that_is_exactly_zero(phase):
+    A = WIDE.mT * T([1.0, 1, 0])
+
+    def of(f):
+        return transformable(moving(lambda A: f(svd(phase * A, full_matrices=False)), A))
+
+    assert_true(of(lambda x: x.S[0]), ("r", "f", "rr", "fr"))
+    assert_true(of(lambda x: (x.U[:, :1] * x.Vh[0]).real), ("r", "f"))
+    assert_true(of(lambda x: (x.Vh[-1] * x.Vh[-1, -1].conj()).real), ("r", "f"))
+    with pytest.raises(ValueError, match="whose values repeat"):
+        run("r", of(lambda x: x.U[:, -1].abs()))
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (4, 2), (2, 4)])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_the_function_for_exact_ties_is_true_at_any_matrix(shape, dtype):
+    def f(A):
+        U, S, Vh = _Singular.apply(A, False)
+        return U @ Vh, S, U.abs(), Vh.abs()
+
+    A = torch.randn(shape, dtype=dtype, requires_grad=True)
+    assert torch.autograd.gradcheck(f, A, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(f, A, check_fwd_over_rev=True, fast_mode=True)
 
 
 def test_vectors_that_count_for_nothing():

@@ -13,7 +13,7 @@ from functx._core.agreement import agreed, is_innermost, require_all_present
 from functx._core.dtypes import is_inexact
 from functx._effects.draws import Draw
 from functx._effects.writes import NORMS, finder_of, written_by
-from functx._portable import PortableKernels, Views, is_ordinary
+from functx._portable import UNINITIALIZED, PortableKernels, Views, is_ordinary
 from functx._torch.calls import in_python, is_control_flow, map_tensors, tensors_in
 from functx._torch.constants import only_inlined
 from functx._torch.frames import asks_for_a_shortcut
@@ -211,6 +211,8 @@ class Watcher(PortableKernels):
             self.state.before_exposing(args[0])
 
     def on_new_data(self, func: Any, args: Any, kwargs: Any) -> None:
+        if nn.parameter.is_lazy(args[0]):
+            raise Interruption(self, error=NotImplementedError(UNINITIALIZED))
         if in_transform():  # torch lets it corrupt a tensor that no transform wraps.
             raise RuntimeError("f assigns to a tensor's .data, which no transform supports")
         if not self.state.has_made(args[0]):

@@ -10,6 +10,7 @@ from torch import linalg
 from torch.func import grad, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 
+import functx
 from functx import transformable
 from functx._portable.operators import determinants
 from tests.portable.cases import COMPLEX, PIVOTS, fixed, free, ids, regular
@@ -282,3 +283,12 @@ def test_ties_for_the_largest_difference_follow_torch(f):
     x = torch.eye(3, dtype=torch.float64).requires_grad_()
     f(x, math.inf).sum().backward()
     assert_close(grad(transformable(lambda x: f(x, math.inf).sum()))(x), x.grad)
+
+
+@pytest.mark.parametrize("transform", [lambda f: jacrev(transformable(f)), functx.vmap])
+def test_a_lazy_module_must_have_run_once(transform):
+    layer, x = torch.nn.LazyLinear(2), torch.ones(3, 4)
+    with pytest.raises(NotImplementedError, match="call it once before"):
+        transform(layer)(x)
+    transformable(layer)(x)
+    assert_close(transform(layer)(x), transform(lambda x: x @ layer.weight.T + layer.bias)(x))

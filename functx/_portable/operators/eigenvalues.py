@@ -121,7 +121,14 @@ def _eigvalsh(A: Tensor, UPLO: str = "L") -> Any:
 
 @replaces("linalg_eig", when=moves)
 def _eig(A: Tensor) -> Any:
-    return torch.return_types.linalg_eig(_decomposition(torch.linalg.eig, A, None))  # type: ignore[attr-defined]
+    """The kernel makes each vector's largest entry real, but torch's derivatives let it turn."""
+    L, V = _decomposition(torch.linalg.eig, A, None)
+    if V.numel():
+        row = torch.where(V.imag == 0, V.detach().abs(), 0).argmax(-2, True)
+        z = V.gather(-2, row)
+        turn = (z.imag / torch.where((z.imag == 0) & (z != 0), z.real, torch.inf)).atan()
+        V = V * torch.complex(turn.cos(), -turn.sin())
+    return torch.return_types.linalg_eig((L, V))  # type: ignore[attr-defined]
 
 
 @replaces("linalg_eigvals", "_linalg_eigvals", when=moves)

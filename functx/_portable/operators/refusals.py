@@ -79,6 +79,12 @@ _refuse(
     message="no transform can differentiate sparse.mm with reduce=; gather the rows of the dense "
     "matrix, and call functx.segment_reduce",
 )
+UNINITIALIZED = "a lazy module cannot make its parameters inside a transform; call it once before"
+_refuse(  # Under `grad` it would crash the process.
+    Tensor.data.__set__,  # type: ignore[attr-defined]
+    when=lambda tensors: in_transform() and torch.nn.parameter.is_lazy(tensors[0]),
+    message=UNINITIALIZED,
+)
 _refuse(
     "to_sparse",
     when=lambda tensors: batched(tensors) or _has_tangent(tensors[0]),

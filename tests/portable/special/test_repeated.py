@@ -145,6 +145,11 @@ def test_the_function_for_exact_ties_is_true_at_any_matrix(shape, dtype):
     assert torch.autograd.gradgradcheck(f, A, check_fwd_over_rev=True, fast_mode=True)
 
 
+def test_the_phase_of_an_eigenvector_moves_as_its_values_do():
+    f = moving(lambda A: torch.view_as_real(eig(A)[1]), TURN * T([1.0, 2, 3.5]) + DIAGONAL / 7)
+    assert_true(transformable(f), EVERY_STACK)
+
+
 def test_vectors_that_count_for_nothing():
     def pseudo_inverse(x):
         L, V = eigh(x.outer(x))

@@ -28,3 +28,11 @@ def project_for_attention(
         packed = torch.unflatten(F.linear(q, weight, bias), -1, (3, q.shape[-1]))
         return packed.movedim(-2, 0).contiguous().unbind()
     return F._in_projection_packed(q, k, v, weight, bias)  # type: ignore[attr-defined]
+
+
+def check_padding_mask(mask: Tensor, length: int, batch_size: int) -> None:
+    """Stands in for another of its helpers, whose messages the compiler cannot trace."""
+    if mask.shape[0] != batch_size or mask.shape[1] != length:
+        raise AssertionError(
+            f"key_padding_mask must have shape {(batch_size, length)}, got {tuple(mask.shape)}"
+        )

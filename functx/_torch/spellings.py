@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from functx._torch.kernels import project_for_attention
+from functx._torch.kernels import check_padding_mask, project_for_attention
 
 
 def spellings(name: str) -> list[Callable[..., Any]]:
@@ -36,6 +36,7 @@ def body_of(func: Any, compilable: bool = True) -> Callable[..., Any]:
     for suffix in ("", "_unary", "_variadic"):
         names[f"has_torch_function{suffix}"] = _never
     names["_in_projection_packed"] = project_for_attention
+    names["_check_key_padding_mask"] = check_padding_mask
     # The compiler refuses to trace into most of torch's files, which it knows by their paths.
     code = func.__code__.replace(co_filename=f"<{func.__module__}>")
     # It shows a mode `torch.ops.aten.glu`, but not `torch._C._nn.glu`.

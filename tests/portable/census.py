@@ -33,7 +33,7 @@ KNOWN = {
     # These raise torch's own error, for a shape that depends on a batch or a kernel that reads one.
     **dict.fromkeys(["__getitem__", "tensor_split"], ("raises", "examples")),
     **dict.fromkeys(["index_put", "narrow", "istft", "sparse.mm.reduce"], ("raises", "")),
-    **dict.fromkeys(["to_sparse", "to", "double", "cdouble", "view_copy"], ("raises", "")),
+    **dict.fromkeys(["to_sparse", "view_copy"], ("raises", "")),
     **dict.fromkeys(
         ["as_strided", "as_strided.partial_views", *_INDEX_REDUCE], ("raises", "in place")
     ),

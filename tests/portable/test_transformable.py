@@ -100,6 +100,32 @@ def test_padding_mask_may_be_batched():
     assert_close(vmap(transformable(f))(xs, masks), loop(f, (0, 0))(xs, masks))
 
 
+def test_a_padding_mask_compiles():
+    layer, x = nn.MultiheadAttention(4, 2, batch_first=True), torch.randn(2, 3, 4)
+
+    def f(x):
+        return layer(x, x, x, key_padding_mask=PADDING)[0].sin().sum()
+
+    torch.compiler.reset()
+    got = torch.compile(torch.func.grad(transformable(f)), backend="eager", fullgraph=True)(x)
+    assert_close(got, torch.autograd.grad(f(x.requires_grad_()), x)[0])
+    with pytest.raises(AssertionError, match="key_padding_mask"):
+        vmap(transformable(f))(x[None, :, :2])
+
+
+@pytest.mark.parametrize("cast", [torch.Tensor.double, torch.Tensor.contiguous, torch.clone])
+def test_channels_may_go_last(cast):
+    def f(x):
+        y = cast(x, memory_format=torch.channels_last)
+        assert y.stride(1) == 1
+        return y.sin()
+
+    x = torch.randn(2, 1, 3, 2, 2)
+    assert_close(vmap(transformable(f), 0)(x), loop(f, (0,))(x))
+    wanted = torch.autograd.functional.jacobian(f, x[0])
+    assert_close(torch.func.jacfwd(transformable(f))(x[0]), wanted, check_dtype=False)
+
+
 def test_recurrent_dropout_is_applied_in_training():
     layer, x = nn.GRU(4, 3, 2, dropout=0.5), torch.randn(6, 2, 4)
     torch.manual_seed(1)

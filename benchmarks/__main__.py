@@ -29,7 +29,7 @@ def rows(case: Case, scale: int, figures: dict[str, Any]) -> list[str]:
     peaks = figures["peaks"]
     title = (case.title if scale == 1 else "") + (f" ({note})" if (note := figures["note"]) else "")
     share = f" ({peaks['functx'] / size:,.2f})" if (size := figures["result_bytes"]) > 2**20 else ""
-    own = [title, f"{scale}×", duration(one["functx"]), megabytes(peaks["functx"]) + share]
+    own = [title, f"{scale}×", duration(one["functx"]), megabytes(peaks.get("functx")) + share]
     baselines = [label for label in one if label != "functx"]
     table = []
     for label in baselines:

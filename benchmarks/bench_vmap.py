@@ -1,6 +1,7 @@
 """`vmap` against the Python loop where torch's cannot run, and against torch's where it can."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -84,7 +85,8 @@ def vmap_masked_mean(_: int) -> Work:
 
 @few_paths("RK45 with adaptive steps", target=0.7)
 def vmap_rk45(_: int) -> Work:
-    return against_the_loop(workloads.rk45, workloads.oscillators(COUNT))
+    work = against_the_loop(workloads.rk45, workloads.oscillators(COUNT))
+    return replace(work, profile=False)
 
 
 @case(f"`vmap` of the `grad` of an MLP 32-64-10, on {COUNT:,} samples", target=0.85)

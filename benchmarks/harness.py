@@ -37,6 +37,7 @@ class Work:
         note: Something to print beside the figures.
         profile_baselines: Whether to take the baselines' peaks. The profiler cannot hold the
             events of one that loops over millions of elements.
+        profile: Whether to take any peak.
     """
 
     functx: Side
@@ -44,6 +45,7 @@ class Work:
     tolerance: float | None = 1e-4
     note: str = ""
     profile_baselines: bool = True
+    profile: bool = True
 
 
 @dataclass
@@ -202,5 +204,5 @@ def measure(case: Case, scale: int, threads: list[int], device: torch.device) ->
         seconds[count] = time_in_turn(sides)
     torch.set_num_threads(threads[0])
     profiled = sides if work.profile_baselines else {"functx": sides["functx"]}
-    peaks = {label: peak_bytes(side) for label, side in profiled.items()}
+    peaks = {label: peak_bytes(side) for label, side in profiled.items() if work.profile}
     return {"seconds": seconds, "peaks": peaks, "result_bytes": result_bytes, "note": work.note}

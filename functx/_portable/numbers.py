@@ -46,11 +46,13 @@ def run_with_moving_number(
 
 @lru_cache(4096)
 def places_of_numbers(func: Any) -> tuple[int | str, ...]:
-    """Positions and names, from the schemas or, in `torch.nn.functional`, the annotations."""
+    """Positions and names, from the schemas or, in torch's Python, annotations and defaults."""
     if not isinstance(func, FunctionType):
         return () if getattr(func, "__name__", None) in _HARMLESS else signature_of(func).reals
     if func.__module__ not in ("torch.nn.functional", "torch.functional"):
         return ()
-    kinds = {name: str(kind) for name, kind in func.__annotations__.items() if name != "return"}
+    defaults = zip(signature_of(func).optional, func.__defaults__ or (), strict=True)
+    kinds = {name: type(x).__name__ for name, x in defaults}
+    kinds |= {name: str(kind) for name, kind in func.__annotations__.items() if name != "return"}
     names = [name for name, kind in kinds.items() if "float" in kind and "Tensor" not in kind]
     return (*names, *map(func.__code__.co_varnames.index, names))

@@ -1,19 +1,22 @@
-"""The two calls that torch shows to no function mode: `Function.apply`, and one of TorchScript.
+"""The calls that torch shows to no function mode: `Function.apply`, TorchScript's, and `set_`.
 
 `apply` refuses a Function without `setup_context` before any mode is asked. Programs keep bound
 copies of it, as in `gelu = Gelu.apply`, so its code is exchanged and not the attribute.
 """
 
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from torch.autograd import Function
+from torch.overrides import handle_torch_function
 
 from functx._torch.constants import only_inlined
 from functx._torch.higher_order import redirect_control_flow
+from functx._torch.settings import Shared
 from functx._torch.spellings import is_mode_on
 
 _APPLY: Any = vars(Function)["apply"]
@@ -36,12 +39,32 @@ else:  # It is built in, as in torch 2.16. A bound copy then stays torch's, and 
 _SCRIPTS: dict[Any, Any] = {
     kind: vars(kind)["__call__"] for kind in (torch.ScriptFunction, torch.ScriptMethod)
 }
+_TORCH_S_SET = Tensor.set_
 
 
-class Redirection:
-    """A context that redirects both, and torch's control flow, for threads that have a `mode` on.
+@only_inlined
+def set_(x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """`Tensor.set_` as the modes see it, except in unpickling, which fills an empty tensor."""
+    has_tensor = any(isinstance(source, Tensor) for source in (*args, *kwargs.values()))
+    if is_mode_on(Redirection.only.mode) and (has_tensor or x.numel()):
+        return handle_torch_function(set_, (x,), x, *args, **kwargs)
+    return _TORCH_S_SET(x, *args, **kwargs)
 
-    The first to enter changes torch, and the last to leave changes it back. There is one instance.
+
+@contextmanager
+def _showing_set() -> Iterator[None]:
+    Tensor.set_ = set_  # type: ignore[method-assign, assignment]
+    yield
+    del Tensor.set_  # It is inherited.
+
+
+SHOWING_SET = Shared(_showing_set)
+
+
+class Redirection(Shared):
+    """A context that redirects these, and torch's control flow, for threads that have a `mode` on.
+
+    There is one instance.
 
     Args:
         mode: A class of function modes.
@@ -52,27 +75,22 @@ class Redirection:
     only: ClassVar["Redirection"]
 
     def __init__(self, mode: type, apply: Callable[..., Any], call: Callable[..., Any]) -> None:
+        super().__init__(self._redirected)
         self.mode, self.apply, self.call = mode, apply, call
-        self.lock, self.holders = threading.Lock(), 0
         Redirection.only = self
 
-    def __enter__(self) -> None:
-        with self.lock:
-            self.holders += 1
-            if self.holders == 1:
-                _redirect_apply(True)
-                redirect_control_flow(self.mode)
-                for kind in _SCRIPTS:
-                    kind.__call__ = _StandIns.call
-
-    def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self.holders -= 1
-            if self.holders == 0:
-                _redirect_apply(False)
-                redirect_control_flow(None)
-                for kind, call in _SCRIPTS.items():
-                    kind.__call__ = call
+    @contextmanager
+    def _redirected(self) -> Iterator[None]:
+        _redirect_apply(True)
+        redirect_control_flow(self.mode)
+        for kind in _SCRIPTS:
+            kind.__call__ = _StandIns.call
+        with SHOWING_SET:
+            yield
+        _redirect_apply(False)
+        redirect_control_flow(None)
+        for kind, call in _SCRIPTS.items():
+            kind.__call__ = call
 
 
 class _StandIns:

@@ -7,38 +7,39 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 
-_lock = threading.Lock()
-_stance = ExitStack()
-_stance_holders = 0
+
+class Shared:
+    """A context that the first call to enter opens, and the last to leave closes."""
+
+    def __init__(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._make, self._lock, self._holders = make, threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._holders == 0:
+                self._context = self._make()
+                self._context.__enter__()
+            self._holders += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if self._holders == 0:
+                self._context.__exit__(None, None, None)
 
 
-@contextmanager
-def eager_stance() -> Iterator[None]:
-    """Have compiled functions run as they are written, so that their operators can be watched.
+_EAGER = Shared(lambda: torch.compiler.set_stance("force_eager"))
 
-    The first call to enter sets the stance, and the last to leave restores it.
-    """
-    global _stance_holders
-    if "torch._dynamo" not in sys.modules:
-        yield
-        return
-    with _lock:
-        if _stance_holders == 0:
-            _stance.enter_context(torch.compiler.set_stance("force_eager"))
-        _stance_holders += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _stance_holders -= 1
-            if _stance_holders == 0:
-                _stance.close()
+
+def eager_stance() -> AbstractContextManager[None]:
+    """Have compiled functions run as they are written, so that their operators can be watched."""
+    return _EAGER if "torch._dynamo" in sys.modules else nullcontext()
 
 
 @contextmanager

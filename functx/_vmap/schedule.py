@@ -17,6 +17,7 @@ from functx._effects.draws import watching_draws
 from functx._portable import seeing_hidden_calls
 from functx._torch.frames import where_raised
 from functx._torch.modules import before_each_module
+from functx._torch.redirecting import SHOWING_SET
 from functx._torch.running import in_forward_ad
 from functx._torch.settings import eager_stance
 from functx._torch.wrappers import is_recorded
@@ -55,7 +56,7 @@ class Schedule:
             self.loop(skipped, warns=True)
         try:
             # A compiled submodule would hide its operations.
-            with eager_stance(), before_each_module(self.watcher.before_module):
+            with eager_stance(), SHOWING_SET, before_each_module(self.watcher.before_module):
                 yield
             if not skipped:
                 self.setbacks.note(None if self._has_batched else self._failure)

@@ -19,6 +19,7 @@ from functx._torch.constants import only_inlined
 from functx._torch.frames import asks_for_a_shortcut
 from functx._torch.functions import apply_function
 from functx._torch.questions import can_read_values
+from functx._torch.redirecting import set_
 from functx._torch.running import in_transform, outside_transforms
 from functx._torch.saved import is_packing
 from functx._torch.substituting import batched_by_all
@@ -214,7 +215,7 @@ class Watcher(PortableKernels):
         if nn.parameter.is_lazy(args[0]):
             raise Interruption(self, error=NotImplementedError(UNINITIALIZED))
         if in_transform():  # torch lets it corrupt a tensor that no transform wraps.
-            raise RuntimeError("f assigns to a tensor's .data, which no transform supports")
+            raise RuntimeError("f calls set_ or assigns to .data, which no transform supports")
         if not self.state.has_made(args[0]):
             self.state.journal.before_new_data(args[0])
 
@@ -250,7 +251,7 @@ _METHODS = {
     Tensor.numpy: "on_numpy",
     Tensor.__array__: "on_numpy",
     Tensor.data.__set__: "on_new_data",  # type: ignore[attr-defined]
-    Tensor.set_: "on_new_data",
+    set_: "on_new_data",
     Tensor.requires_grad_: "on_requires_grad",
     Tensor.requires_grad.__set__: "on_requires_grad",  # type: ignore[attr-defined]
     Tensor.backward: "on_autograd",

@@ -118,6 +118,69 @@ def test_lstsq_whose_default_driver_cuts_off_a_singular_value():
     assert_close(f(of_rank_one), jacrev(lambda A: A.pinverse() @ torch.ones(2, 1))(of_rank_one))
 
 
+def test_the_curvature_of_a_perfect_correlation():
+    rows = torch.randn(20, 1, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+    def cosine(x):
+        a, b = x - x.mean(1, keepdim=True)
+        return a @ b / (a @ a * (b @ b)).sqrt()
+
+    correlation = transformable(lambda x: x.corrcoef()[0, 1])
+    for x in rows.repeat(1, 2, 1):  # Some round to more than 1.
+        wanted = torch.autograd.functional.hessian(cosine, x)
+        assert_close(jacrev(jacrev(correlation))(x), wanted)
+        assert_close(jacfwd(jacfwd(correlation))(x), wanted)
+        assert correlation(x.requires_grad_()) == x.corrcoef()[0, 1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda y: y.as_strided_((2, 3), (1, 2)),
+        lambda y: y.as_strided_((3, 2), y.stride()[::-1]),
+        lambda y: y.resize_(4),
+        lambda y: y.resize_(size=(2, 2)),
+        lambda y: y.resize_as_(torch.ones(4)),
+        lambda y: y.set_(3 * y),
+    ],
+)
+def test_a_batched_tensor_is_given_other_memory_or_strides(change):
+    def f(x):
+        change(y := 2 * x)
+        return y.flatten()
+
+    xs = fixed(4, 2, 3)
+    with pytest.raises(NotImplementedError, match="cannot"):
+        vmap(transformable(f))(xs)
+    wanted = torch.stack([f(x) for x in xs])
+    with pytest.warns(UserWarning, match="one at a time"):
+        assert_close(functx.vmap(f)(xs), wanted)
+    assert "set_" not in vars(torch.Tensor)
+
+
+def test_state_that_is_written_with_set_advances_once():
+    count = torch.zeros(())
+    with pytest.warns(UserWarning, match="one at a time"):
+        result = functx.vmap(lambda x: x * count.set_(count + 1))(X)
+    assert_close((result, count), (X, torch.ones(())))
+    with pytest.raises(ValueError, match="depend on the sample"):
+        functx.vmap(lambda x: x * count.set_(count + x))(X)
+    assert count == 1
+
+
+def test_a_batched_tensor_is_resized_where_no_entry_moves():
+    xs = fixed(4, 2, 3)
+    assert_close(vmap(transformable(lambda x: (2 * x).resize_(6)))(xs), 2 * xs.flatten(1))
+    assert_close(vmap(transformable(lambda x: x.new_empty(0).resize_(2, 3).copy_(x)))(xs), xs)
+    with pytest.raises(NotImplementedError, match="cannot resize"):
+        vmap(transformable(lambda x: (2 * x).resize_(8)), 2)(xs)
+
+
+def test_a_tangent_is_given_other_strides():
+    with pytest.raises(NotImplementedError, match="use as_strided"):
+        jacfwd(transformable(lambda x: (2 * x).as_strided_((2, 3), (1, 2))))(fixed(2, 3))
+
+
 def test_strides_that_were_written_for_one_example():
     W, xs = fixed(6, 6), fixed(2, 6)
     with pytest.raises(ValueError, match="as_strided would mix"):
@@ -136,6 +199,7 @@ X = torch.tensor([-1.0, 0.5, 2])
         lambda t: F.leaky_relu(X, t),
         lambda t: F.pad(X, (1, 0), value=t),
         lambda t: F.threshold(X, 0.0, t),
+        lambda t: torch.cdist(X[None], 2 * X[None], t / t.detach()),
     ],
 )
 def test_a_tensor_that_torch_would_read_as_a_number(f):

@@ -27,6 +27,14 @@ def test_no_mode_sees_an_old_function_or_a_script():
     assert Function.apply.__code__.co_freevars == ("__class__",)
 
 
+def test_no_mode_sees_set_which_tensor_inherits():
+    x, y, seen = torch.ones(2), torch.zeros(3), []
+    with Calls(lambda func, args, kwargs: seen.append(func) or func(*args, **kwargs)):
+        x.set_(y)
+    assert not seen
+    assert "set_" not in vars(torch.Tensor)
+
+
 def test_an_old_function_is_reached_however_torch_defines_apply():
     class Old(Function):
         forward = staticmethod(lambda ctx, x: 2 * x)

@@ -1,5 +1,6 @@
 """Calls that a transform cannot run, where torch's error does not say what to write instead."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ from torch.compiler import is_compiling
 
 from functx._portable.operators.reading import batched
 from functx._portable.rules import Function, differentiated, surrounds
+from functx._torch.redirecting import set_
 from functx._torch.running import in_forward_ad, in_transform, running_transforms
-from functx._torch.wrappers import batch_levels, derivatives_of
+from functx._torch.wrappers import batch_levels, derivatives_of, is_batched, whole_batch
 
 
 def _refuse(*operators: str | Function, message: str, **conditions: Any) -> None:
@@ -57,6 +59,38 @@ _refuse(
 
 def _has_tangent(x: Tensor) -> bool:
     return in_forward_ad() and not is_compiling() and bool(derivatives_of(x).levels)
+
+
+def _moves_entries(input: Tensor, *args: Any, **named: Any) -> bool:
+    """`vmap` resizes the memory of the whole batch, so entries would pass between the examples."""
+    size = args if args and isinstance(args[0], int) else (*args, *named.values())[0]
+    count = size.numel() if isinstance(size, Tensor) else math.prod(size)
+    return input.numel() > 0 and not (count == input.numel() and whole_batch(input).is_contiguous())
+
+
+_refuse(
+    *("resize_", "resize_as_"),
+    when=lambda tensors: batched(tensors[:1]),
+    only=_moves_entries,
+    message="vmap cannot resize a tensor in place; use reshape, a slice or pad",
+)
+
+
+def _may_be_left_as_it_was(tensors: Sequence[Tensor]) -> bool:
+    """`vmap` runs an operator that it has no rule for on a passing view of each example."""
+    return in_transform() and (is_compiling() or is_batched(tensors[0]))
+
+
+_refuse(
+    *(set_, "set_"),
+    when=_may_be_left_as_it_was,
+    message="vmap cannot run set_; use copy_, or assign the variable",
+)
+_refuse(
+    "as_strided_",
+    when=lambda tensors: _may_be_left_as_it_was(tensors) or _has_tangent(tensors[0]),
+    message="vmap and forward mode cannot run as_strided_; use as_strided",
+)
 
 
 def _in_any_vmap(_: Sequence[Tensor]) -> bool:

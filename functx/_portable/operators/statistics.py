@@ -10,7 +10,7 @@ from torch import Tensor
 from functx._core.dtypes import is_inexact
 from functx._core.guards import checked
 from functx._portable.operators.reading import batched
-from functx._portable.rules import Function, differentiated, replaces, surrounds
+from functx._portable.rules import Function, differentiated, differentiates, replaces, surrounds
 from functx._torch.questions import can_read_values
 
 
@@ -46,15 +46,17 @@ def _cov(
 
 
 @replaces("corrcoef", when=_hides_values, only=_is_well_formed)
+@differentiates("corrcoef", when=differentiated, only=_is_well_formed)
 def _corrcoef(input: Tensor) -> Tensor:
+    """The clamp only undoes rounding. torch's also takes the curvature of a perfect correlation."""
     covariance = _cov(input)
     deviations = torch.atleast_2d(covariance).diagonal().real.sqrt()
     r = (covariance / deviations[:, None] / deviations).squeeze()
-    return (
-        torch.complex(r.real.clamp(-1, 1), r.imag.clamp(-1, 1))
-        if r.is_complex()
-        else r.clamp(-1, 1)
-    )
+    return torch.complex(_clamped(r.real), _clamped(r.imag)) if r.is_complex() else _clamped(r)
+
+
+def _clamped(r: Tensor) -> Tensor:
+    return r.detach().clamp(-1, 1) + torch.where(r.isinf(), 0, r - r.detach())
 
 
 @surrounds(

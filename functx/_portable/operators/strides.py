@@ -20,7 +20,7 @@ from functx._torch.spellings import spellings
 from functx._torch.wrappers import is_batched, storage_id, whole_batch
 
 _NAMES = ("as_strided", "as_strided_copy")
-_SPELLINGS = {func for name in (*_NAMES, "as_strided_") for func in spellings(name)}
+_SPELLINGS = {func for name in _NAMES for func in spellings(name)}
 
 
 def _interleavings(x: Tensor) -> list[tuple[int, int]]:

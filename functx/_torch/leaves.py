@@ -1,12 +1,28 @@
-"""Letting `requires_grad_` and `torch.autograd.grad` work under a transform."""
+"""Leaves made under a transform: from a list, or by `requires_grad_`."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
-from torch import Tensor
-from torch._C import _functorch
+from torch import _C, Tensor
+from torch._C import DispatchKey, _functorch
 from torch._functorch import eager_transforms
 
 from functx._torch.wrappers import is_recorded
+
+
+def is_reading_a_list() -> bool:
+    """Whether torch is copying a list into a new tensor, for which it shuts these keys out.
+
+    Of `torch.Tensor([x])` a mode sees only `float(x)`, and nothing else tells the two apart.
+    """
+    keys = DispatchKey.FuncTorchDynamicLayerFrontMode, DispatchKey.Functionalize, DispatchKey.Python
+    return all(map(_C._dispatch_tls_is_dispatch_key_excluded, keys))
+
+
+def with_no_key_shut_out() -> AbstractContextManager[None]:
+    """While torch reads a list, a tangent can be asked for only in this context."""
+    nothing = _C.DispatchKeySet(DispatchKey.Undefined)
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), nothing)
 
 
 def may_require_grad() -> bool:

@@ -211,6 +211,19 @@ def test_a_tensor_that_torch_would_read_as_a_number(f):
     assert_close(jvp(transformable(lambda t: t * f(t.detach())), (t,), (one,))[1], f(t))
 
 
+@pytest.mark.parametrize("make", [torch.Tensor, torch.FloatTensor, torch.DoubleTensor])
+def test_a_typed_constructor_of_differentiated_scalars(make):
+    rotation = transformable(lambda t: make([[t.cos(), -t.sin()], [t.sin(), t.cos()]]))
+    t = torch.tensor(0.0)
+    for derivative in (jacrev(rotation), jacfwd(rotation), lambda t: rotation(t.requires_grad_())):
+        with pytest.raises(TypeError, match=r"use torch\.tensor"):
+            derivative(t.clone())
+    for derivative in (jacrev, jacfwd):
+        held = derivative(lambda t: t * rotation(t.detach()).float())(t)
+        assert_close(held, torch.eye(2))
+    assert jacfwd(transformable(lambda t: t * float(t + 3)))(t) == 3
+
+
 def test_a_tensor_for_a_number_that_keeps_its_derivative():
     t = torch.tensor(0.7)
     assert_close(jacfwd(transformable(lambda t: X.clamp(t, 1.5)))(t), torch.tensor([1.0, 1, 0]))

@@ -41,7 +41,7 @@ TESTED_ELSEWHERE |= {"binary_cross_entropy", "binary_cross_entropy_with_logits",
 TESTED_ELSEWHERE |= {"ctc_loss", "hinge_embedding_loss", "huber_loss", "mse_loss", "nll_loss"}
 TESTED_ELSEWHERE |= {"of_sparse_constants", "number_as_tensor", "sym_float"}
 TESTED_ELSEWHERE |= {"index_put", "put", "scatter", "lu", "lu_factor", "svd", "svdvals", "old_svd"}
-TESTED_ELSEWHERE |= {"grouped_mm", "histc", "smooth_l1_loss"}
+TESTED_ELSEWHERE |= {"grouped_mm", "histc", "smooth_l1_loss", "entry_of_a_list"}
 
 
 def curve(name):

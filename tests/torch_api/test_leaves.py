@@ -3,7 +3,13 @@ import torch
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
-from functx._torch.leaves import at_own_level, may_require_grad, require_grad
+from functx._torch.leaves import (
+    at_own_level,
+    is_reading_a_list,
+    may_require_grad,
+    require_grad,
+    with_no_key_shut_out,
+)
 from functx._torch.running import transform_count
 from functx._torch.trees import for_each_leaf, torch_pytree
 from functx._torch.wrappers import history_since, storage_id
@@ -22,6 +28,17 @@ def test_autograd_sees_one_sample_at_a_level_of_its_own():
     got = vmap(lambda x: at_own_level(slopes, [x, w]))(x)
     assert_close(got, [(x * w).cos() * w, (x * w).cos() * x])
     assert got[0].requires_grad
+
+
+def test_a_list_is_read_with_keys_shut_out():
+    class Entry:
+        def __float__(self):
+            with with_no_key_shut_out():
+                assert not is_reading_a_list()
+            return float(is_reading_a_list())
+
+    assert torch.Tensor([[Entry()]]) == 1
+    assert float(Entry()) == 0
 
 
 def test_a_graph_tells_when_it_was_made():

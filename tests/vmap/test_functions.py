@@ -98,7 +98,8 @@ def test_a_write_that_a_view_of_a_gather_would_miss():
 
 
 @pytest.mark.parametrize(
-    "make", [torch.tensor, torch.as_tensor, lambda data: torch.ones(1).double().new_tensor(data)]
+    "make",
+    [torch.tensor, torch.as_tensor, torch.ones(1).double().new_tensor, torch.ones(1).double().new],
 )
 def test_a_tensor_of_scalars_keeps_their_batch_and_derivatives(make):
     def f(t):

@@ -1,5 +1,6 @@
 """Making a tensor inside `f`: from a list of scalars, or as a leaf for `torch.autograd.grad`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,9 +8,14 @@ from torch import Tensor
 
 from functx._portable.rules import always, known_to_be_differentiated, replaces
 from functx._torch.calls import map_tensors, tensors_in
-from functx._torch.leaves import may_require_grad, require_grad
+from functx._torch.leaves import (
+    is_reading_a_list,
+    may_require_grad,
+    require_grad,
+    with_no_key_shut_out,
+)
 from functx._torch.questions import may_be_differentiated
-from functx._torch.running import running_transforms
+from functx._torch.running import in_forward_ad, running_transforms
 from functx._torch.substituting import level_of
 from functx._torch.wrappers import is_batched
 
@@ -41,7 +47,7 @@ def _filled(template: Tensor, data: Any) -> Tensor:
     return torch.stack([_filled(*pair) for pair in zip(template.unbind(), data, strict=True)])
 
 
-for _make in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor):
+for _make in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new):
     _register(_make)
 
 
@@ -55,6 +61,21 @@ def _number_as_tensor(*_: Any, **__: Any) -> None:
     raise TypeError(
         "torch.tensor reads a differentiated scalar as a Python number, which would lose its "
         "derivative; call .to(device, dtype) on it, or detach it if it is meant as a constant"
+    )
+
+
+def _is_a_live_entry(tensors: Sequence[Tensor]) -> bool:
+    if torch.compiler.is_compiling() or not is_reading_a_list():
+        return False
+    with with_no_key_shut_out():
+        return (torch.is_grad_enabled() or in_forward_ad()) and known_to_be_differentiated(tensors)
+
+
+@replaces(Tensor.__float__, when=_is_a_live_entry)
+def _entry_of_a_list(_: Tensor) -> None:
+    raise TypeError(
+        "torch.Tensor and torch.FloatTensor read a differentiated scalar as a Python number, which "
+        "would lose its derivative; use torch.tensor, or detach it if it is meant as a constant"
     )
 
 

@@ -118,6 +118,14 @@ def test_lstsq_whose_default_driver_cuts_off_a_singular_value():
     assert_close(f(of_rank_one), jacrev(lambda A: A.pinverse() @ torch.ones(2, 1))(of_rank_one))
 
 
+def test_the_driver_that_needs_full_rank_at_a_matrix_of_zeros():
+    residual = grad(transformable(lambda b, A: linalg.lstsq(A, b, driver="gels").residuals.sum()))
+    b = torch.tensor([[1.0], [2], [3]])
+    assert_close(residual(b, torch.eye(3, 2)), torch.tensor([[0.0], [0], [6]]))
+    with pytest.raises(ValueError, match="matrix of zeros"):
+        residual(b, torch.zeros(3, 2))
+
+
 def test_the_curvature_of_a_perfect_correlation():
     rows = torch.randn(20, 1, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 

@@ -54,6 +54,9 @@ def _pinv(func: Function, A: Tensor, *args: Any, **named: Any) -> Any:
 def _lstsq(func: Function, A: Tensor, B: Tensor, rcond: Any = None, **named: Any) -> Any:
     is_vector = B.ndim == 1 or B.shape == A.shape[:-1]  # `vmap` takes it for a matrix.
     B = B[..., None] if is_vector else B
+    if named.get("driver") == "gels":  # It refuses other lost ranks, but gives zero residuals here.
+        size = A.detach().abs().amax((-2, -1))
+        A = checked(A, size == 0, size, 'lstsq got a matrix of zeros; pass driver="gelsd"')
     result = func(A, B, rcond, **named)
     X, residuals, rank, values = result
     A, B = A.to(X.dtype), B.to(X.dtype)

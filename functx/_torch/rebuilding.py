@@ -93,5 +93,7 @@ def _made_up(like: Tensor) -> Tensor:
 
 def outside_the_trace(f: Callable[[], _T]) -> _T:
     """`f()` in a thread that has none of the transforms and modes that the trace has entered."""
-    with patch.object(torch.compiler, "_is_compiling_flag", False), ThreadPoolExecutor(1) as pool:
+    # Torch 2.16 has no such flag: it keeps one for each thread.
+    not_compiling = patch.object(torch.compiler, "_is_compiling_flag", False, create=True)
+    with not_compiling, ThreadPoolExecutor(1) as pool:
         return pool.submit(f).result()

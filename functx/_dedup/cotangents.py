@@ -144,7 +144,9 @@ def _pulled(
         raise
     except Exception as error:  # It is the user's if they too take a backward pass, and only then.
         raise NeedsAll(f"a backward pass cannot be taken ahead, as it raises {error!r}") from None
-    dense = {edge: x.to_dense().to(accumulation_dtype(x.dtype)) for edge, x in found.items()}
+    # Under a transform, torch 2.16 fails on `to_dense` of a tensor that is dense already.
+    dense = {edge: x if x.layout == torch.strided else x.to_dense() for edge, x in found.items()}
+    dense = {edge: x.to(accumulation_dtype(x.dtype)) for edge, x in dense.items()}
     return dense if math.isnan(scale) else {edge: x / scale for edge, x in dense.items()}
 
 

@@ -155,7 +155,7 @@ def patchwise(
                 if part.start == 0 and check:  # The outputs are now known to be in order.
                     passed = check_halos(on_one, x, axes, runs, halos, valid, canvases)
         first, *others = [canvas.finish(blocks) for canvas in canvases]
-        return pytree.unflatten(forms[0], [passed(first) if passed else first, *others])
+        return pytree.unflatten(forms[0], [first if passed is None else passed(first), *others])
 
     return named_after(f, tiled)
 

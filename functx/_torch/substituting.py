@@ -1,6 +1,6 @@
 """Handing a function other tensors than the ones that it closes over."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar
@@ -68,9 +68,9 @@ def batched_like(wrappers: list[Tensor], x: Tensor) -> Tensor:
     return x
 
 
-def batched_by_all() -> Tensor:
-    """An empty tensor that every running `vmap` batches."""
-    stack = _functorch.get_interpreter_stack() or []
+def batched_by_all(but: Container[int] = ()) -> Tensor:
+    """An empty tensor that every running `vmap` batches, `but` those at these levels."""
+    stack = [e for e in _functorch.get_interpreter_stack() or [] if e.level() not in but]
     vmaps = [
         _functorch.CVmapInterpreterPtr(e) for e in stack if e.key() == _functorch.TransformType.Vmap
     ]

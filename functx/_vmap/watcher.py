@@ -23,7 +23,14 @@ from functx._torch.redirecting import set_
 from functx._torch.running import in_transform, outside_transforms
 from functx._torch.saved import is_packing
 from functx._torch.substituting import batched_by_all
-from functx._torch.wrappers import is_batched, is_batched_at, is_view, storage_id, whole_batch
+from functx._torch.wrappers import (
+    batch_levels,
+    is_batched,
+    is_batched_at,
+    is_view,
+    storage_id,
+    whole_batch,
+)
 from functx._vmap.branches import Branches
 from functx._vmap.fresh import BatchingFresh, batched_as, is_fresh
 from functx._vmap.interruption import Interruption
@@ -55,12 +62,13 @@ class Watcher(PortableKernels):
         self.interruption: Interruption | None = None
         self.is_on, self._was_packing = True, is_packing()
         self._batched_makers: set[Any] = set()  # of fresh tensors that get a sample's values
+        self._spared: set[int] = set()  # the levels of outer `vmap`s that need not batch them
 
     def start_run(self, branches: Branches | None) -> None:
         """Forget the last run. Call it inside the `vmap`, if there is one."""
         PortableKernels.__init__(self)
         self.branches, self.checkpoints, self.wrote_to_a_view = branches, False, False
-        self._marker = batched_by_all() if branches and self._batched_makers else None
+        self._marker = batched_by_all(self._spared) if branches and self._batched_makers else None
 
     @only_inlined
     def __torch_function__(
@@ -147,7 +155,12 @@ class Watcher(PortableKernels):
         targets = self._targets(func, args, kwargs)
         shared = [storage_id(x) for x in targets if not state.batches(x)]
         if makers := {state.made.get(own) for own in shared} - {None, *self._batched_makers}:
+            if not self._batched_makers:  # A needless level would spread, and fail other writes.
+                self._spared = set(range(state.level)).difference(*map(batch_levels, tensors))
             self._batched_makers |= makers
+            raise Interruption(self)
+        if targets and self._spared & batch_levels(batched_by_all()):
+            self._spared = set()
             raise Interruption(self)
         if not any(map(is_batched, tensors)):
             raise error

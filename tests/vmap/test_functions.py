@@ -97,6 +97,23 @@ def test_a_write_that_a_view_of_a_gather_would_miss():
         assert_close(vmap(f)(x, POSITIONS), looped(f, x, POSITIONS))
 
 
+def test_a_filled_tensor_is_batched_only_by_the_vmaps_that_write_to_it():
+    def by_the_sample(x, w):
+        filled = torch.zeros(2, dtype=x.dtype)
+        filled[0] = x[0]
+        return (2 * x).copy_(filled.sum()) * w
+
+    def by_both(x, w):
+        filled = torch.zeros(2, dtype=x.dtype)
+        filled[0], filled[1] = x[0], x[1] * w[0]
+        return filled
+
+    x, ws = randn(4, 3), randn(2, 3)
+    for f in (by_the_sample, by_both):
+        wanted = torch.stack([torch.stack([f(row, w) for row in x]) for w in ws])
+        assert_close(torch.vmap(vmap(f, (0, None)), (None, 0))(x, ws), wanted)
+
+
 @pytest.mark.parametrize(
     "make",
     [torch.tensor, torch.as_tensor, torch.ones(1).double().new_tensor, torch.ones(1).double().new],

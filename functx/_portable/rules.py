@@ -63,10 +63,14 @@ def in_forward_mode(_: Sequence[Tensor]) -> bool:
     return in_forward_ad()
 
 
+def may_be_batched(tensors: Sequence[Tensor]) -> bool:
+    """For a fault of `vmap`. The compiler shows no batch, so any tensor may have one there."""
+    return in_transform() and (is_compiling() or any(is_batched(x) for x in tensors))
+
+
 def in_forward_mode_or_batched(tensors: Sequence[Tensor]) -> bool:
     """For a fault that takes a forward pass, or a backward pass at a batch of arguments."""
-    batched = in_transform() and (is_compiling() or any(is_batched(x) for x in tensors))
-    return in_forward_ad() or (batched and differentiated(tensors))
+    return in_forward_ad() or (may_be_batched(tensors) and differentiated(tensors))
 
 
 def beyond_one_reverse_pass(tensors: Sequence[Tensor]) -> bool:
@@ -173,10 +177,10 @@ def _differentiated(rule: Function, func: Function, /, *args: Any, **kwargs: Any
         named = {name: x for name, x in kwargs.items() if name != "dtype"}
         spelled = _on_floats(promoted, rule, args, named)
     if isinstance(value, Tensor):
-        return _with_derivatives(value, spelled)
+        return with_derivatives(value, spelled)
     spelled = [spelled] if isinstance(spelled, Tensor) else spelled
     pairs = zip(value, spelled, strict=False)
-    head = [x if y is None else _with_derivatives(x, y) for x, y in pairs]
+    head = [x if y is None else with_derivatives(x, y) for x, y in pairs]
     return type(value)([*head, *value[len(head) :]])
 
 
@@ -187,7 +191,7 @@ def _on_floats(change: Function, func: Function, args: Sequence[Any], kwargs: An
     return func(*[changed(x) for x in args], **{name: changed(x) for name, x in kwargs.items()})
 
 
-def _with_derivatives(value: Tensor, spelled: Tensor) -> Tensor:
+def with_derivatives(value: Tensor, spelled: Tensor) -> Tensor:
     """`value`, with the derivatives of `spelled`. Infinities and NaNs stay where they are."""
     # The tangent of a scalar times a Python float is float64, which only a real cast puts right.
     spelled = spelled.to(value.dtype, copy=spelled.ndim == 0).reshape(value.shape)

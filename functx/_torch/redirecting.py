@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.overrides import handle_torch_function
 
+from functx._torch.calls import tensors_in
 from functx._torch.constants import only_inlined
 from functx._torch.higher_order import redirect_control_flow
 from functx._torch.settings import Shared
@@ -45,8 +46,7 @@ _TORCH_S_SET = Tensor.set_
 @only_inlined
 def set_(x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """`Tensor.set_` as the modes see it, except in unpickling, which fills an empty tensor."""
-    has_tensor = any(isinstance(source, Tensor) for source in (*args, *kwargs.values()))
-    if is_mode_on(Redirection.only.mode) and (has_tensor or x.numel()):
+    if is_mode_on(Redirection.only.mode) and (tensors_in(args, kwargs) or x.numel()):
         return handle_torch_function(set_, (x,), x, *args, **kwargs)
     return _TORCH_S_SET(x, *args, **kwargs)
 

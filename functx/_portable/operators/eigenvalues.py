@@ -21,10 +21,14 @@ from functx._torch.watched import can_read_cheaply, may_be_set
 from functx._torch.wrappers import derivatives_of
 
 
+def over(x: Tensor, y: Tensor) -> Tensor:
+    """`x / y`, and zero where `y` is. `special/repeated.py` raises if that counts."""
+    return torch.where(y == 0, 0, x / torch.where(y == 0, 1, y))
+
+
 def over_gaps(P: Tensor, L: Tensor) -> Tensor:
-    """`P / gaps`, and zero between equal values. `special/repeated.py` raises if that counts."""
-    gaps = L.unsqueeze(-2) - L.unsqueeze(-1)
-    return torch.where(gaps == 0, 0, P / torch.where(gaps == 0, 1, gaps))
+    """`P` over the gaps between the values `L`."""
+    return over(P, L.unsqueeze(-2) - L.unsqueeze(-1))
 
 
 def _tangents(dA: Tensor, L: Tensor, V: Tensor, hermitian: bool) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from functx._core.dtypes import accumulation_dtype, cast
 from functx._core.guards import checked
@@ -17,12 +16,12 @@ from functx._portable.rules import (
     differentiated,
     differentiates,
     looks_inside,
+    may_be_batched,
     replaces,
     transformed,
     widened,
 )
-from functx._torch.running import in_forward_ad, in_transform
-from functx._torch.wrappers import is_batched
+from functx._torch.running import in_forward_ad
 
 # Older kernels have no second derivative, which plain autograd may ask for later.
 _GRID_FAULT = differentiated if torch.__version__ < "2.13" else beyond_one_reverse_pass
@@ -44,7 +43,7 @@ def _needs_mending(
 
 def _forgets_padding(weight: Tensor) -> bool:
     """Forward mode moves the row at `padding_idx`, and so does `vmap` in all tables but one."""
-    return in_forward_ad() or (in_transform() and (is_compiling() or is_batched(weight)))
+    return in_forward_ad() or may_be_batched([weight])
 
 
 @replaces("embedding", when=always, only=_needs_mending)

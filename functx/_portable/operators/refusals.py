@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from functx._portable.operators.reading import batched
-from functx._portable.rules import Function, differentiated, surrounds
+from functx._portable.rules import Function, differentiated, may_be_batched, surrounds
 from functx._torch.redirecting import set_
 from functx._torch.running import in_forward_ad, in_transform, running_transforms
-from functx._torch.wrappers import batch_levels, derivatives_of, is_batched, whole_batch
+from functx._torch.wrappers import batch_levels, derivatives_of, whole_batch
 
 
 def _refuse(*operators: str | Function, message: str, **conditions: Any) -> None:
@@ -74,21 +74,15 @@ _refuse(
     only=_moves_entries,
     message="vmap cannot resize a tensor in place; use reshape, a slice or pad",
 )
-
-
-def _may_be_left_as_it_was(tensors: Sequence[Tensor]) -> bool:
-    """`vmap` runs an operator that it has no rule for on a passing view of each example."""
-    return in_transform() and (is_compiling() or is_batched(tensors[0]))
-
-
+# `vmap` has no rule for these two, and runs them on a passing view of each example.
 _refuse(
     *(set_, "set_"),
-    when=_may_be_left_as_it_was,
+    when=lambda tensors: may_be_batched(tensors[:1]),
     message="vmap cannot run set_; use copy_, or assign the variable",
 )
 _refuse(
     "as_strided_",
-    when=lambda tensors: _may_be_left_as_it_was(tensors) or _has_tangent(tensors[0]),
+    when=lambda tensors: may_be_batched(tensors[:1]) or _has_tangent(tensors[0]),
     message="vmap and forward mode cannot run as_strided_; use as_strided",
 )
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from functx._core.modes import full_precision
-from functx._portable.operators.eigenvalues import over_gaps, repeats
+from functx._portable.operators.eigenvalues import over, over_gaps, repeats
 from functx._portable.operators.norms import moves
 from functx._portable.rules import Function, surrounds
 from functx._portable.whole import apply_whole, kept_whole, refuses_functions
@@ -25,19 +25,14 @@ def _thin(U: Tensor, S: Tensor, Vh: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return U.narrow(-1, 0, count), S.unsqueeze(-2), Vh.narrow(-2, 0, count).mH
 
 
-def _over(x: Tensor, S: Tensor) -> Tensor:
-    """`x / S`, and zero at a value of zero. `special/repeated.py` raises if that counts."""
-    return torch.where(S == 0, 0, x / torch.where(S == 0, 1, S))
-
-
 def _outside(U: Tensor, x: Tensor, S: Tensor) -> Tensor | int:
     """The part of `x / S` that the columns of `U` do not span."""
-    return 0 if U.shape[-2] == U.shape[-1] else _over(x - U @ (U.mH @ x), S)
+    return 0 if U.shape[-2] == U.shape[-1] else over(x - U @ (U.mH @ x), S)
 
 
 def _turn(P: Tensor, S: Tensor) -> Tensor | int:
     """How a complex `P` turns the phase of a left vector against that of the right one."""
-    return _over((P - P.mH).tril().triu(), 4 * S) if P.is_complex() else 0
+    return over((P - P.mH).tril().triu(), 4 * S) if P.is_complex() else 0
 
 
 @kept_whole
@@ -103,6 +98,11 @@ def _mended(A: Tensor, full: bool, parts: Sequence[Tensor]) -> list[Tensor]:
         return [_completed(U, S.shape[-1]), S, _completed(Vh.mT, S.shape[-1]).mT]
 
 
+def _mended_values(A: Tensor, S: Tensor) -> Tensor:
+    with full_precision(A.device):
+        return apply_whole("_Singular", A, False)[1] if _needs_the_function(A, S) else S
+
+
 @surrounds("linalg_svd", when=moves)
 def _svd(func: Function, A: Tensor, full_matrices: bool = True, **named: Any) -> Any:
     parts = _mended(A, full_matrices, func(A, full_matrices, **named))
@@ -111,14 +111,13 @@ def _svd(func: Function, A: Tensor, full_matrices: bool = True, **named: Any) ->
 
 @surrounds("linalg_svdvals", when=moves)
 def _svdvals(func: Function, A: Tensor, **named: Any) -> Any:
-    S = func(A, **named)
-    return _mended(A, False, [S] * 3)[1] if _needs_the_function(A, S) else S
+    return _mended_values(A, func(A, **named))
 
 
 @surrounds("svd", when=moves)
 def _old_svd(func: Function, A: Tensor, some: bool = True, compute_uv: bool = True) -> Any:
     U, S, V = func(A, some, compute_uv)
     if not compute_uv:
-        return torch.return_types.svd((U, _svdvals(lambda _: S, A), V))
+        return torch.return_types.svd((U, _mended_values(A, S), V))
     U, S, Vh = _mended(A, not some, [U, S, V.mH])
     return torch.return_types.svd((U, S, Vh.mH))

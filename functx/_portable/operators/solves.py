@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.linalg import solve_triangular
 
 from functx._portable.rules import (
@@ -17,12 +16,11 @@ from functx._portable.rules import (
     differentiates,
     in_forward_mode,
     in_forward_mode_or_batched,
+    may_be_batched,
     replaces,
 )
 from functx._torch.questions import anywhere, can_read_values
-from functx._torch.running import in_transform
 from functx._torch.watched import may_be_set
-from functx._torch.wrappers import is_batched
 
 
 def solve(A: Tensor, B: Tensor) -> Tensor:
@@ -31,12 +29,8 @@ def solve(A: Tensor, B: Tensor) -> Tensor:
     return _lu_solve(LU, pivots, B)
 
 
-def _is_in_a_batch(tensors: Sequence[Tensor]) -> bool:
-    """The kernel reads past pivots that a batch of factors shares."""
-    return in_transform() and (is_compiling() or any(is_batched(x) for x in tensors))
-
-
-@replaces("linalg_lu_solve", when=_is_in_a_batch)
+# The kernel reads past pivots that a batch of factors shares.
+@replaces("linalg_lu_solve", when=may_be_batched)
 @differentiates("linalg_lu_solve", when=in_forward_mode_or_batched)
 def _lu_solve(
     LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False
@@ -49,7 +43,7 @@ def _lu_solve(
     return solve_triangular(U, solve_triangular(L, P.mT @ B, upper=False), upper=True)
 
 
-@replaces("lu_solve", when=_is_in_a_batch)
+@replaces("lu_solve", when=may_be_batched)
 @differentiates("lu_solve", when=in_forward_mode_or_batched)
 def _old_lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
     return _lu_solve(LU_data, LU_pivots, input)

@@ -10,7 +10,14 @@ from torch import Tensor
 from functx._core.dtypes import is_inexact
 from functx._core.guards import checked
 from functx._portable.operators.reading import batched
-from functx._portable.rules import Function, differentiated, differentiates, replaces, surrounds
+from functx._portable.rules import (
+    Function,
+    differentiated,
+    differentiates,
+    replaces,
+    surrounds,
+    with_derivatives,
+)
 from functx._torch.questions import can_read_values
 
 
@@ -56,7 +63,7 @@ def _corrcoef(input: Tensor) -> Tensor:
 
 
 def _clamped(r: Tensor) -> Tensor:
-    return r.detach().clamp(-1, 1) + torch.where(r.isinf(), 0, r - r.detach())
+    return with_derivatives(r.detach().clamp(-1, 1), r)
 
 
 @surrounds(

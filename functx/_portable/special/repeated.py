@@ -105,7 +105,8 @@ class Repeated(Follower):
         """Make the call."""
         call = call_of(func, args, kwargs)
         known, result = self.probes.recall(call.slots), proceed(func, args, kwargs)
-        if (func in _FUNCTIONS or _order_of(call) is not None) and "out" not in kwargs:
+        order = _order_of(call)
+        if (func in _FUNCTIONS or order is not None) and "out" not in kwargs:
             A = call.slots[call.first]
             if not (is_floating(A) and may_be_differentiated(A) and A.numel()):
                 return result
@@ -113,12 +114,12 @@ class Repeated(Follower):
                 return self._guarded(call.name, A, result)
             A = A.to(torch.promote_types(A.dtype, result.dtype)).movedim(_dims_of(call), (-2, -1))
             values = proceed(torch.linalg.svdvals, (A,), {})
-            if call.name != "linalg_cond" and (order := _order_of(call)) != "nuc":
+            if call.name != "linalg_cond" and order != "nuc":
                 used = values == (values.amax if order == 2 else values.amin)(-1, True)
             else:
                 used = torch.ones_like(values, dtype=torch.bool)
             values = self._guarded("linalg_svdvals", A, values, used)
-            return _reduced(call, values).reshape(result.shape)
+            return _reduced(call, order, values).reshape(result.shape)
         is_move = call.name in (*MOVES, "mH", "conj")
         if is_move and (full := self.further.recall(call.slots).get(call.first)) is not None:
             result = self._sliced(proceed, call, result, *full)
@@ -207,8 +208,7 @@ def _order_of(call: Call) -> Any:
     return order if order in (2, -2) else None
 
 
-def _reduced(call: Call, values: Tensor) -> Tensor:
-    order = _order_of(call)
+def _reduced(call: Call, order: Any, values: Tensor) -> Tensor:
     if call.name != "linalg_cond":
         return (
             values.sum(-1) if order == "nuc" else values.amax(-1) if order == 2 else values.amin(-1)

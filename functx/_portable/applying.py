@@ -36,7 +36,12 @@ def apply_rules(
     elif moves_a_number(func, args, kwargs):
         return run_with_moving_number(mode, func, args, kwargs)
     if (rank := _RANKS.get(kwargs.get("memory_format"))) is not None and in_transform():
-        return _channels_last(func, args, kwargs, rank)
+        # `vmap` refuses this memory format, which any of torch's casts and copies may be asked for.
+        others = {name: x for name, x in kwargs.items() if name != "memory_format"}
+        y = apply_rules(mode, mend, func, args, others)
+        if isinstance(y, Tensor) and y.ndim == rank:
+            return y.movedim(1, -1).contiguous().movedim(-1, 1)
+        return func(*args, **kwargs)
     if is_any_autocast() and in_transform():
         args, kwargs = as_autocast(func, args, kwargs)
     is_sparse = func in SPARSE_RULES and not _are_dense(args, kwargs)
@@ -60,14 +65,6 @@ def apply_rules(
         return apply_custom_function(mend, func, *args, **kwargs)
     if type(func) in OPERATOR_TYPES:
         return call_operator(mend, func, args, kwargs)
-    return func(*args, **kwargs)
-
-
-def _channels_last(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], rank: int) -> Any:
-    """`vmap` refuses this memory format, which any of torch's casts and copies may be asked for."""
-    y = func(*args, **{name: x for name, x in kwargs.items() if name != "memory_format"})
-    if isinstance(y, Tensor) and y.ndim == rank:
-        return y.movedim(1, -1).contiguous().movedim(-1, 1)
     return func(*args, **kwargs)
 
 

@@ -148,6 +148,7 @@ def test_the_curvature_of_a_perfect_correlation():
         lambda y: y.as_strided_((3, 2), y.stride()[::-1]),
         lambda y: y.resize_(4),
         lambda y: y.resize_(size=(2, 2)),
+        lambda y: y.resize_((1, 1, 2, 2), memory_format=torch.channels_last),
         lambda y: y.resize_as_(torch.ones(4)),
         lambda y: y.set_(3 * y),
     ],
